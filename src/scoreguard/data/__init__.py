@@ -1,0 +1,1 @@
+"""Images in: files, folders, parquet, archives, arrays and data sets, through one decoder."""
