@@ -1,0 +1,1 @@
+"""Everything that works from scores alone. Nothing here imports torch."""

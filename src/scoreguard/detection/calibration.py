@@ -1,0 +1,37 @@
+"""Split-conformal p-values: how unusual a score is among clean images that fitting never saw."""
+
+import math
+
+from array_api_compat import array_namespace
+
+from scoreguard.detection.scores import Array
+from scoreguard.errors import InputError
+
+
+def p_values(scores: Array, calibration: Array) -> Array:
+    """(1 + calibration scores at least as large) / (1 + their number); `calibration` is sorted.
+
+    For a clean image from the same source, P(p <= fpr) <= fpr. Ties count against flagging.
+    """
+    xp = array_namespace(scores, calibration)
+    count = calibration.shape[0]
+    if xp.__name__.endswith("numpy"):
+        at_least = count - xp.searchsorted(calibration, scores)
+    else:  # ONNX has no sorted search.
+        at_least = xp.sum(xp.astype(calibration[None, :] >= scores[:, None], scores.dtype), axis=1)
+    return (1 + xp.astype(at_least, scores.dtype)) / (1 + count)
+
+
+def clean_images_needed(fpr: float) -> int:
+    """The fewest calibration images with which a p-value can be as small as `fpr`."""
+    if not 0 < fpr < 1:
+        raise InputError(f"fpr is a share between 0 and 1, such as 0.05, not {fpr}")
+    return math.ceil(1 / fpr - 1e-9) - 1
+
+
+def require_enough(calibration_images: int, fpr: float) -> None:
+    if calibration_images < (needed := clean_images_needed(fpr)):
+        raise InputError(
+            f"a false-alarm rate of {fpr:g} needs at least {needed} clean calibration images, "
+            f"and there are {calibration_images}"
+        )

@@ -1,0 +1,233 @@
+"""A fitted, calibrated detector that works on class scores."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scoreguard.detection import storage
+from scoreguard.detection.calibration import p_values, require_enough
+from scoreguard.detection.features import FEATURES_OF, METHODS, Features, in_blocks
+from scoreguard.detection.labelled import as_table, combine, in_class_order
+from scoreguard.detection.margin import Stump
+from scoreguard.detection.scores import Array, kind_of, to_logits
+from scoreguard.detection.search import in_parallel
+from scoreguard.detection.splits import CALIBRATION, FIT
+from scoreguard.detection.svm import SVM
+from scoreguard.detection.table import ScoreTable
+from scoreguard.detection.training import train
+from scoreguard.detection.user_scores import UserScores, open_scores
+from scoreguard.detection.verdicts import Verdicts
+from scoreguard.errors import DetectorFileError, InputError, describe
+from scoreguard.files import PathLike, refuse_existing
+
+_ROWS_PER_THREAD = 8192
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detector:
+    method: str
+    fpr: float
+    classes: int
+    passes: int
+    """Rows of scores that it reads for each image: one, and one more for each view."""
+    features: Features
+    rule: SVM | Stump
+    calibration: Array
+    """The sorted scores of clean images that fitting never saw."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """What the scores came from. docs/formats.md lists the keys."""
+
+    def __repr__(self) -> str:
+        return f"Detector({self.method!r}, fpr={self.fpr}, classes={self.classes}, views={self.passes - 1})"
+
+    @staticmethod
+    def fit(
+        clean_scores: Any,
+        adversarial_scores: Any,
+        method: str = "views",
+        fpr: float = 0.05,
+        seed: int = 0,
+        *,
+        C: float | None = None,
+        gamma: float | None = None,
+    ) -> "Detector":
+        """Fit on scores shaped (images, classes) or (images, 1 + views, classes), or their files.
+
+        A quarter of the clean rows are held back for calibration. With as many adversarial rows
+        as clean ones, row i of each is taken to come from the same image. `C` and `gamma` are
+        searched for unless both are given.
+        """
+        if (C is None) != (gamma is None):
+            raise InputError("give both C and gamma, or neither")
+        given = combine(open_scores(clean_scores), open_scores(adversarial_scores))
+        table = as_table(given, fpr, seed, test=False)
+        return Detector.from_table(table, method, fpr, seed, C=C, gamma=gamma)
+
+    @staticmethod
+    def from_table(
+        table: ScoreTable, method: str, fpr: float, seed: int, **fixed: float | None
+    ) -> "Detector":
+        """Fit on the table's fitting part, and calibrate on its calibration part."""
+        require_method(method)
+        if method != "views":
+            table = replace(table.with_views([]), info={**table.info, "views": []})
+        features, rule = train(table[table.part == FIT], method, seed, **fixed)
+        _, passes, classes = table.logits.shape
+        fitted = Detector(method, fpr, classes, passes, features, rule, np.zeros(0), table.info)
+        return fitted.calibrated_on(table.logits[(table.part == CALIBRATION) & table.is_clean], fpr)
+
+    def check(self, scores: Any, fpr: float | None = None) -> Verdicts:
+        """Judge the model's scores, or a file of them. `fpr` overrides the detector's own."""
+        return self.judge(self.logits_of(open_scores(scores, self._outputs)), fpr)
+
+    def calibrate(self, clean_scores: Any, fpr: float | None = None) -> "Detector":
+        """The same detector, with its threshold set on fresh clean scores."""
+        return self.calibrated_on(self.logits_of(open_scores(clean_scores)), fpr)
+
+    def calibrated_on(self, logits: NDArray[Any], fpr: float | None = None) -> "Detector":
+        scores = self.scores(logits)
+        scores = np.sort(scores[np.isfinite(scores)])
+        fpr = self.fpr if fpr is None else fpr
+        require_enough(len(scores), fpr)
+        return replace(self, calibration=scores, fpr=fpr)
+
+    def with_fpr(self, fpr: float | None) -> "Detector":
+        if fpr is None:
+            return self
+        require_enough(len(self.calibration), fpr)
+        return replace(self, fpr=fpr)
+
+    @property
+    def threshold(self) -> float:
+        """The largest score that is not flagged."""
+        count = len(self.calibration)
+        return float(self.calibration[count - math.floor(self.fpr * (count + 1) + 1e-9)])
+
+    def decide(self, logits: Array) -> Array:
+        """The suspicion score of logits shaped (N, passes, classes), in any array library."""
+        return self.rule(self.features(logits))
+
+    def converted(self, convert: Callable[[Any], Array]) -> "Detector":
+        """The detector with each of its arrays passed through `convert`, as to make tensors."""
+
+        def each(part: Any) -> Any:
+            arrays = {
+                k: convert(v) for k, v in vars(part).items() if hasattr(v, "shape") and v.shape
+            }
+            return replace(part, **arrays)
+
+        return replace(each(self), features=each(self.features), rule=each(self.rule))
+
+    def scores(self, logits: NDArray[Any]) -> NDArray[np.float64]:
+        """`decide` for any number of NumPy rows; NaN where a row is not finite."""
+
+        def block(rows: NDArray[np.float64]) -> NDArray[np.float64]:
+            with np.errstate(all="ignore"):
+                # Beyond this, squared distances lose every digit and could come out as anything.
+                usable = (np.abs(rows) < 1e30).all(axis=(1, 2))
+                return np.where(usable, self.decide(rows), np.nan)
+
+        logits = logits[:, : self.passes]
+        parts = [
+            logits[i : i + _ROWS_PER_THREAD]
+            for i in range(0, max(len(logits), 1), _ROWS_PER_THREAD)
+        ]
+        return np.concatenate(in_parallel(lambda part: in_blocks(block, part), parts))
+
+    def judge(self, logits: NDArray[Any], fpr: float | None = None, errors: Any = None) -> Verdicts:
+        """Verdicts on logits. `errors` holds the reasons for rows that are NaN, where known."""
+        fpr = self.with_fpr(fpr).fpr
+        scores = self.scores(logits)
+        failed = ~np.isfinite(scores)
+        p_value = np.where(failed, np.nan, p_values(scores, self.calibration))
+        reasons = np.full(len(scores), None, dtype=object)
+        for row in np.flatnonzero(failed):
+            reasons[row] = (
+                errors and errors[row]
+            ) or "the scores hold NaN, infinity or an empty cell"
+        label = np.where(failed, -1, logits[:, 0].argmax(axis=1))
+        return Verdicts(failed | (p_value <= fpr), p_value, scores, label, reasons, logits[:, 0])
+
+    def logits_of(self, given: UserScores | ScoreTable) -> NDArray[Any]:
+        """Scores from a user as logits, if they are of the kind that the detector was fitted on."""
+        if isinstance(given, ScoreTable):
+            views, wanted = given.info.get("views", []), self.info.get("views", [])
+            if views[: len(wanted)] != wanted:
+                raise InputError(
+                    f"the table holds the views {views}, and the detector needs {wanted}"
+                )
+            self._require_shape(given.logits, self.classes)
+            return given.logits
+        self._require_shape(given.scores, self._outputs)
+        scores = in_class_order(given, self.info.get("class_names")).scores
+        finite = np.isfinite(scores).all(axis=(1, 2), keepdims=True)
+        expected, seen = self.info["output"], kind_of(scores)
+        # A few single logits may well lie in [0, 1]; only the paper's method sees an offset.
+        is_chance = self._outputs == 1 and len(scores) < 20 and seen == "probabilities"
+        is_offset = "probabilities" not in (expected, seen) and self.method != "paper"
+        if seen != expected and finite.any() and not is_chance and not is_offset:
+            raise InputError(
+                f"these scores look like {seen}, and the detector was fitted on {expected}"
+            )
+        return to_logits(scores if finite.all() else np.where(finite, scores, np.nan), expected)
+
+    @property
+    def _outputs(self) -> int:
+        return int(self.info["outputs"])
+
+    def _require_shape(self, scores: NDArray[Any], classes: int) -> None:
+        if scores.shape[2] != classes:
+            raise InputError(
+                f"the scores have {scores.shape[2]} classes, and the detector has {classes}"
+            )
+        if scores.shape[1] < self.passes:
+            raise InputError(
+                f"the detector needs each image's scores under {self.passes - 1} views, and these "
+                f"have {scores.shape[1] - 1}; check the images with the model, or fit with --views 0"
+            )
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the detector atomically. An older detector may be replaced; no other file is."""
+        refuse_existing(path, overwrite=overwrite or storage.is_detector(path))
+        header = {name: vars(self)[name] for name in ("method", "fpr", "classes", "passes", "info")}
+        arrays = {
+            f"{part}.{k}": v
+            for part in ("features", "rule")
+            for k, v in vars(vars(self)[part]).items()
+        }
+        storage.write(path, header, {**arrays, "calibration": self.calibration})
+
+    @staticmethod
+    def load(path: PathLike) -> "Detector":
+        header, arrays = storage.read(path)
+
+        def part(prefix: str) -> dict[str, Any]:
+            named = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+            return {
+                name: values if values.ndim else float(values) for name, values in named.items()
+            }
+
+        try:
+            rule: Any = Stump if header["method"] == "margin" else SVM
+            features = FEATURES_OF[header["method"]](**part("features."))
+            detector = Detector(
+                **header,
+                features=features,
+                rule=rule(**part("rule.")),
+                calibration=arrays["calibration"],
+            )
+            detector.judge(np.zeros((1, detector.passes, detector.classes)), detector.fpr)
+        except (KeyError, TypeError, ValueError, IndexError, MemoryError) as error:
+            raise DetectorFileError(
+                f"{path} is not a usable detector ({describe(error)})"
+            ) from error
+        return detector
+
+
+def require_method(method: str) -> None:
+    if method not in METHODS:
+        raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")

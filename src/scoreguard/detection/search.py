@@ -1,0 +1,161 @@
+"""Choosing C and gamma: a coarse grid on few rows, then a fine one around its best on more.
+
+Validation is by source image, so an image and its attacked copies are never on both sides.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from scoreguard.detection.svm import (
+    EXACT_ROWS,
+    LANDMARKS,
+    SVM,
+    Floats,
+    Nystroem,
+    Rows,
+    fit_fixed,
+    kernel,
+)
+
+MAX_ROWS = 150_000
+"""The SVM is fitted on a sample of this many rows at most; more add time and nothing else."""
+_COARSE_ROWS = 2000
+_FINE_ROWS = 20_000
+_FOLDS = 3
+_COSTS = (0.1, 1.0, 10.0, 100.0)
+_WIDTHS = (0.05, 0.2, 0.8, 3.2, 12.8)
+"""Gamma, in units of one over the features' total variance."""
+
+Quality = Callable[[Rows, Floats], float]
+"""How good held-out decision values are; larger is better."""
+
+
+def accuracy(rows: Rows, decisions: Floats) -> float:
+    """The paper's measure, softened near the boundary so that single rows do not decide."""
+    signs = np.where(rows.adversarial, 1, -1)
+    return float(np.average(np.tanh(8 * signs * decisions), weights=rows.weights))
+
+
+def low_alarm_recall(rows: Rows, decisions: Floats) -> float:
+    """The detection rate, averaged over false-alarm rates from 2% to 10%.
+
+    Each threshold also keeps false alarms on harmlessly changed images within 1.4 times that rate,
+    so nothing is gained by mistaking noise for an attack.
+    """
+    alarms = np.linspace(0.02, 0.1, 9)
+    honest, attacked = ~rows.adversarial, rows.adversarial
+    thresholds = [
+        np.quantile(decisions[honest & (rows.changed == kind)], 1 - alarms * (1.4 if kind else 1))
+        for kind in np.unique(rows.changed[honest])
+    ]
+    caught = decisions[attacked, None] > np.max(thresholds, axis=0)
+    return float(np.average(caught.mean(axis=1), weights=rows.weights[attacked]))
+
+
+def fit_svm(
+    rows: Rows, quality: Quality, seed: int, extend: Callable[[Rows], Rows] = lambda rows: rows
+) -> SVM:
+    """Search C and gamma, then fit on all of `extend(rows)`."""
+    everything = extend(rows)
+    # The search uses the solver that the final fit will.
+    rough, close = (
+        (None, None) if len(everything) <= EXACT_ROWS else (LANDMARKS // 3, LANDMARKS // 2)
+    )
+    gammas = [width / _variance(rows) for width in _WIDTHS]
+    C, gamma = _best(_sample(rows, _COARSE_ROWS, seed), _COSTS, gammas, quality, rough)
+    costs, gammas = (C / 4, C, C * 4), [gamma / 2, gamma, gamma * 2]
+    return fit_fixed(
+        everything, *_best(_sample(rows, _FINE_ROWS, seed), costs, gammas, quality, close)
+    )
+
+
+def quick_quality(rows: Rows, quality: Quality) -> float:
+    """Cross-validated quality at one middling C and gamma, for comparing sets of features."""
+    return quality(rows, _held_out(rows, [3.0], 0.3 / _variance(rows), 160)[0])
+
+
+def in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """One item a core. libsvm and the matrix products release the interpreter's lock."""
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        if len(items) == 1:
+            return [work(items[0])]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            return list(pool.map(work, items))
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _best(
+    rows: Rows,
+    costs: Sequence[float],
+    gammas: Sequence[float],
+    quality: Quality,
+    landmarks: int | None,
+) -> tuple[float, float]:
+    decisions = in_parallel(lambda gamma: _held_out(rows, costs, gamma, landmarks), gammas)
+    table = np.array([[quality(rows, row) for row in each] for each in decisions])
+    gamma, cost = np.unravel_index(np.argmax(table), table.shape)
+    return costs[cost], gammas[gamma]
+
+
+def _held_out(rows: Rows, costs: Sequence[float], gamma: float, landmarks: int | None) -> Floats:
+    """Each row's decision value from the folds that did not see it, for each cost."""
+    from sklearn.svm import SVC
+
+    decisions = np.zeros((len(costs), len(rows)))
+    gram = None if landmarks else kernel(rows.features, rows.features, gamma)
+    for held in _folds(rows):
+        train = rows[~held]
+        if gram is None:
+            solver = Nystroem(train, gamma, landmarks or LANDMARKS)
+            fitted = [solver.fit(C) for C in costs]
+            shared = kernel(rows.features[held], fitted[0].centres, gamma)
+            decisions[:, held] = [shared @ svm.weights + svm.bias for svm in fitted]
+            continue
+        within, across = gram[np.ix_(~held, ~held)], gram[np.ix_(held, ~held)]
+        for index, C in enumerate(costs):
+            svm = SVC(C=C, kernel="precomputed", tol=1e-2).fit(
+                within, train.adversarial, train.weights
+            )
+            decisions[index, held] = svm.decision_function(across)
+    return decisions
+
+
+def _folds(rows: Rows) -> Iterator[NDArray[np.bool_]]:
+    sources, positions = np.unique(rows.sources, return_inverse=True)
+    fold = np.random.default_rng(0).permutation(len(sources))[positions] % _FOLDS
+    for number in range(_FOLDS):
+        held = fold == number
+        if held.any() and len(np.unique(rows.adversarial[~held])) == 2:
+            yield held
+
+
+def _sample(rows: Rows, count: int, seed: int) -> Rows:
+    """At most `count` rows, taken so that a rare class stays in, with the same class balance."""
+    if len(rows) <= count:
+        return rows
+    rng = np.random.default_rng(seed)
+    chosen = np.sort(
+        rng.choice(len(rows), count, replace=False, p=rows.weights / rows.weights.sum())
+    )
+    sample = rows[chosen]
+    weights = sample.weights.copy()
+    for side in (True, False):
+        wanted = rows.weights[rows.adversarial == side].sum() * count / rows.weights.sum()
+        weights[sample.adversarial == side] *= wanted / weights[sample.adversarial == side].sum()
+    return replace(sample, weights=weights)
+
+
+def _variance(rows: Rows) -> float:
+    return max(float(rows.features.var(axis=0).sum()), 1e-12)

@@ -1,0 +1,73 @@
+"""The detector file: safetensors with a JSON header and a checksum. It holds no code."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from scoreguard.errors import DetectorFileError, describe
+from scoreguard.files import PathLike, write_bytes
+
+FORMAT_VERSION = 1
+MAX_BYTES = 2**30
+Arrays = dict[str, NDArray[np.float64]]
+
+
+def write(path: PathLike, header: dict[str, Any], arrays: Arrays) -> None:
+    text = json.dumps(header)
+    arrays = {name: np.array(values, np.float64, order="C") for name, values in arrays.items()}
+    metadata = {
+        "format": "scoreguard",
+        "version": str(FORMAT_VERSION),
+        "header": text,
+        "sha256": _checksum(text, arrays),
+    }
+    write_bytes(path, save(arrays, metadata))
+
+
+def read(path: PathLike) -> tuple[dict[str, Any], Arrays]:
+    if not Path(path).is_file():
+        raise DetectorFileError(f"there is no detector file at {path}")
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != "scoreguard" or Path(path).stat().st_size > MAX_BYTES:
+                raise DetectorFileError(
+                    f"{path} is a safetensors file, but not a scoreguard detector"
+                )
+            if (version := int(metadata["version"])) > FORMAT_VERSION:
+                raise DetectorFileError(
+                    f"{path} has format version {version}, and this scoreguard reads up to "
+                    f"{FORMAT_VERSION}; upgrade scoreguard"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata["sha256"] != _checksum(metadata["header"], arrays):
+            raise ValueError("its checksum does not match")
+        return json.loads(metadata["header"]), arrays
+    except DetectorFileError:
+        raise
+    except (SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
+        raise DetectorFileError(
+            f"{path} is damaged, or not a detector file ({describe(error)})"
+        ) from error
+
+
+def is_detector(path: PathLike) -> bool:
+    try:
+        read(path)
+    except DetectorFileError:
+        return False
+    return True
+
+
+def _checksum(header: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name, values in sorted(arrays.items()):
+        digest.update(f"{name} {values.dtype} {values.shape}".encode())
+        digest.update(values.tobytes())
+    return digest.hexdigest()

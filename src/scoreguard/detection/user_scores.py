@@ -1,0 +1,247 @@
+"""Score tables that users bring: CSV, parquet or .npy. docs/scores.md gives the layout."""
+
+import os
+import re
+import tokenize
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from scoreguard.detection import table as own
+from scoreguard.detection.delimited import NUMBER, as_numbers, read_delimited
+from scoreguard.errors import InputError, describe
+from scoreguard.files import PathLike
+from scoreguard.tensors import to_numpy
+
+Columns = dict[str, pa.ChunkedArray]
+
+_NUMBERED = re.compile(
+    r"(?:view_?(\d+)_)?((?:score|logit|prob|probability|class|output|[spzc])s?)?_?\[?(\d+)\]?"
+)
+_NAMES = ("path", "file", "filename", "file_name", "image", "name", "id", "image_id")
+_FLAGS = ("adversarial", "is_adversarial", "attacked")
+_NOT_SCORES = re.compile(
+    r"(|unnamed.*|__.*|#|nr?|no|idx|index|row|source|attack|success|epsilon|eps|l2|linf|norm|margin"
+    r"|confidence|time(stamp)?|date|split|y(_.*)?|truth|target|class|(.*_)?(label|id|index)s?"
+    r"|pred(iction|icted)?(_.*)?|(true|label)_.*)"
+)
+_TRUE, _FALSE = ("1", "true", "yes", "y", "adversarial"), ("0", "false", "no", "n", "clean")
+
+
+@dataclass(frozen=True)
+class UserScores:
+    scores: NDArray[Any]
+    """As the model gave them, shaped (rows, 1 + views, outputs)."""
+    class_names: tuple[str, ...] | None = None
+    names: list[str] | None = None
+    attack: NDArray[np.str_] | None = None
+    """"clean" or an attack's name, where the table says which rows are which."""
+    source: NDArray[np.int64] | None = None
+
+
+def open_scores(scores: Any, outputs: int | None = None) -> UserScores | own.ScoreTable:
+    """A table's path, or an array. A flat array is one row if the model has that many `outputs`."""
+    if isinstance(scores, str | os.PathLike):
+        return read_scores(scores)
+    array = to_numpy(scores)
+    return UserScores(as_score_array(array[None] if array.shape == (outputs,) else array))
+
+
+def read_scores(path: PathLike, *, labelled: bool = False) -> UserScores | own.ScoreTable:
+    """With `labelled`, also read which rows are attacked and which image each came from."""
+    path = Path(path)
+    if not path.is_file():
+        raise InputError(f"the score table {path} does not exist")
+    if path.suffix.lower() == ".npy":
+        return UserScores(_read_npy(path))
+    if path.suffix.lower() in (".parquet", ".pq"):
+        table = own.read_parquet(path)
+        if own.is_ours(table):
+            return own.from_arrow(table, path)
+        header, cells = table.column_names, list(map(_plain, table.columns))
+    else:
+        header, cells = read_delimited(path)
+    if not cells or not len(cells[0]):
+        raise InputError(f"{path} has no rows")
+    titles = header or [f"column {position + 1}" for position in range(len(cells))]
+    columns = _by_key(titles, cells, path)
+    scores, class_keys = _scores(columns, path)
+    originals = {_key(title): title for title in titles}
+    name = next((key for key in _NAMES if key in columns), None)
+    return UserScores(
+        scores,
+        tuple(originals[key] for key in class_keys) if header and class_keys else None,
+        _text(columns[name]).to_pylist() if name else None,
+        _attacks(columns, path) if labelled else None,
+        _sources(columns["source"], path) if labelled and "source" in columns else None,
+    )
+
+
+def as_score_array(scores: NDArray[Any], what: str = "scores") -> NDArray[Any]:
+    if scores.dtype.kind not in "fiu" or scores.ndim not in (1, 2, 3) or 0 in scores.shape[1:]:
+        raise InputError(
+            f"{what} must be numbers shaped (images, classes) or (images, 1 + views, classes), "
+            f"not {scores.dtype} shaped {scores.shape}"
+        )
+    scores = scores[:, None] if scores.ndim == 1 else scores
+    scores = scores[:, None] if scores.ndim == 2 else scores
+    return scores if scores.dtype in (np.float32, np.float64) else scores.astype(np.float64)
+
+
+def _read_npy(path: Path) -> NDArray[Any]:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError) as error:
+        raise InputError(f"{path} is not a readable .npy array ({describe(error)})") from error
+    own.require_within_limit(array.size, path)
+    if array.offset + array.nbytes != path.stat().st_size:
+        raise InputError(f"{path} is damaged: its size does not match its header")
+    scores = as_score_array(np.asarray(array), str(path))
+    _refuse_counting_column(scores[:, 0], [f"column {i + 1}" for i in range(scores.shape[2])], path)
+    return scores
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    is_text = pa.types.is_large_string(column.type) or pa.types.is_dictionary(column.type)
+    return column.cast(pa.string()) if is_text else column
+
+
+def _key(title: str) -> str:
+    return re.sub(r"[\s.\-_]+", "_", title.strip().casefold()) if title[:2] != "__" else title
+
+
+def _by_key(titles: list[str], cells: list[pa.ChunkedArray], path: Path) -> Columns:
+    columns: Columns = {}
+    for title, column in zip(titles, cells, strict=True):
+        is_empty = pa.types.is_string(column.type) and not pc.any(pc.not_equal(column, "")).as_py()
+        if not title or (is_empty and title.startswith("column ")):
+            continue
+        if _key(title) in columns:
+            raise InputError(f"{path} has two columns named {title!r}")
+        columns[_key(title)] = column
+    return columns
+
+
+def _scores(columns: Columns, path: Path) -> tuple[NDArray[Any], list[str]]:
+    """The scores, and their columns' keys where those are class names."""
+    for key in ("logits", "scores", "probabilities"):
+        if key in columns and hasattr(columns[key].type, "value_type"):
+            return _from_lists(columns[key], key, path), []
+    if views := _numbered(columns, path):
+        keys = [key for view in views for key in view]
+        return _matrix(columns, keys, path).reshape(-1, len(views), len(views[0])), []
+    keys = [
+        key
+        for key, column in columns.items()
+        if not (_NOT_SCORES.fullmatch(key) or key in _NAMES + _FLAGS) and _holds_numbers(column)
+    ]
+    if not keys:
+        raise InputError(f"{path} has no score columns; name them score_0, score_1 and so on")
+    scores = _matrix(columns, keys, path)
+    _refuse_counting_column(scores, keys, path)
+    return scores[:, None], keys if len(keys) > 1 else []
+
+
+def _numbered(columns: Columns, path: Path) -> list[list[str]]:
+    """Keys such as score_3 and view1_score_3, by view and in class order."""
+    families: dict[str, dict[int, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
+    for key in columns:
+        if match := _NUMBERED.fullmatch(key):
+            families[match[2] or ""][int(match[1] or 0)][int(match[3])] = key
+    if not families:
+        return []
+    if len(families) > 1:
+        raise InputError(
+            f"{path} has several sets of score columns ({', '.join(map(repr, families))}); keep one"
+        )
+    (views,) = families.values()
+    numbers = sorted(views[0])
+    if not numbers or numbers[0] > 1 or numbers[-1] - numbers[0] != len(numbers) - 1:
+        raise InputError(
+            f"{path}: the score columns are numbered {numbers[:12]}, so some are missing"
+        )
+    if any(sorted(views[view]) != numbers for view in range(len(views))):
+        raise InputError(f"{path}: views must count from view1, each with every score column")
+    return [[views[view][number] for number in numbers] for view in range(len(views))]
+
+
+def _matrix(columns: Columns, keys: list[str], path: Path) -> NDArray[np.float64]:
+    numbers = as_numbers({key: columns[key] for key in keys}, path)
+    return np.stack([column.to_numpy() for column in numbers], axis=1)
+
+
+def _from_lists(column: pa.ChunkedArray, key: str, path: Path) -> NDArray[Any]:
+    values, shape = column.combine_chunks(), [len(column)]
+    while hasattr(values.type, "value_type"):
+        lengths = pc.unique(pc.list_value_length(values)).to_pylist()
+        if len(lengths) != 1 or not lengths[0]:
+            raise InputError(f"{path}: the lists in column {key!r} are empty or differ in length")
+        values = values.flatten()
+        shape += lengths
+    return as_score_array(values.to_numpy(zero_copy_only=False).reshape(shape), f"column {key!r}")
+
+
+def _holds_numbers(column: pa.ChunkedArray) -> bool:
+    if pa.types.is_string(column.type):
+        return bool(pc.any(pc.match_substring_regex(column[:1000], NUMBER)).as_py())
+    return bool(pa.types.is_floating(column.type) or pa.types.is_integer(column.type))
+
+
+def _refuse_counting_column(scores: NDArray[Any], keys: list[str], path: Path) -> None:
+    whole = (np.isnan(scores) | (scores == np.round(scores))).all(axis=0) & (
+        np.fmax.reduce(scores, initial=0) > 0
+    )
+    if whole.any() and len(scores) > 2:
+        raise InputError(
+            f"{path}: {keys[int(whole.argmax())]!r} holds only whole numbers, so it may be an index "
+            "or a label; remove it, or name the score columns score_0, score_1 and so on"
+        )
+
+
+def _text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    try:
+        return column.cast(pa.string()).fill_null("")
+    except pa.ArrowException:
+        return pa.chunked_array([list(map(str, range(len(column))))])
+
+
+def _categories(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int64]]:
+    encoded = _text(column).combine_chunks().dictionary_encode()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.int64)
+
+
+def _sources(column: pa.ChunkedArray, path: Path) -> NDArray[np.int64]:
+    values, codes = _categories(column)
+    if "" in values:
+        raise InputError(
+            f"{path}: the source column is empty in data row {np.argmax(codes == values.index('')) + 1}"
+        )
+    return codes
+
+
+def _attacks(columns: Columns, path: Path) -> NDArray[np.str_] | None:
+    names = None
+    if "attack" in columns:
+        values, codes = _categories(columns["attack"])
+        clean = ("", "none", "clean", "original", "benign", *_FALSE)
+        names = np.array([own.CLEAN if v.lower() in clean else v[:60] for v in values])[codes]
+    key = next((key for key in _FLAGS if key in columns), None)
+    if key is None:
+        return names
+    values, codes = _categories(columns[key])
+    words = [re.sub(r"[.,]0+$", "", value.lower()) for value in values]
+    for code, word in enumerate(words):
+        if word not in _TRUE + _FALSE:
+            raise InputError(
+                f"{path}: {values[code]!r} in column {key!r}, data row "
+                f"{np.argmax(codes == code) + 1}, should be 0 or 1"
+            )
+    attacked = np.isin(words, _TRUE)[codes]
+    names = "adversarial" if names is None else np.where(names == own.CLEAN, "adversarial", names)
+    return np.where(attacked, names, own.CLEAN)

@@ -1,0 +1,53 @@
+"""What a check returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """One entry per image. One that could not be judged is flagged, and has an `error`."""
+
+    flagged: NDArray[np.bool_]
+    p_value: NDArray[np.float64]
+    """The share of clean images that look at least as suspicious; NaN after an error."""
+    score: NDArray[np.float64]
+    """Larger is more suspicious; NaN after an error."""
+    label: NDArray[np.int64]
+    """The classifier's prediction; -1 after an error."""
+    error: NDArray[np.object_]
+    """None, or why the image could not be judged."""
+    logits: NDArray[np.floating[Any]]
+    """The classifier's scores for the image itself, so that it need not run a second time."""
+
+    def __len__(self) -> int:
+        return len(self.flagged)
+
+    def __getitem__(self, rows: slice) -> "Verdicts":
+        return Verdicts(**{name: values[rows] for name, values in vars(self).items()})
+
+    @staticmethod
+    def join(parts: Sequence["Verdicts"]) -> "Verdicts":
+        return Verdicts(
+            *map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True))
+        )
+
+    def records(self) -> list[dict[str, Any]]:
+        """Plain values for JSON or CSV, with None for what an error left unknown."""
+        columns = self.label, self.score, self.p_value, self.flagged, self.error
+        return [
+            {
+                "label": None if error else label,
+                "score": None if error else score,
+                "p_value": None if error else p_value,
+                "flagged": flagged,
+                "error": error,
+            }
+            for label, score, p_value, flagged, error in zip(
+                *(c.tolist() for c in columns), strict=True
+            )
+        ]
