@@ -1,0 +1,29 @@
+"""Adversarial attacks, each written from its paper, over one shared driver.
+
+result = attacks.BIM(epsilon=0.25, steps=100)(model, images, labels)
+"""
+
+from scoreguard.attacks.base import Attack, FixedBudgetAttack
+from scoreguard.attacks.boundary import Boundary
+from scoreguard.attacks.carlini_wagner import CarliniWagner
+from scoreguard.attacks.ddn import DDN
+from scoreguard.attacks.driver import AttackResult
+from scoreguard.attacks.fgsm import FGSM
+from scoreguard.attacks.hop_skip_jump import HopSkipJump
+from scoreguard.attacks.projected import BIM, PGD
+from scoreguard.attacks.tuning import tune_carlini_wagner, tune_epsilon
+
+__all__ = [
+    "BIM",
+    "DDN",
+    "FGSM",
+    "PGD",
+    "Attack",
+    "AttackResult",
+    "Boundary",
+    "CarliniWagner",
+    "FixedBudgetAttack",
+    "HopSkipJump",
+    "tune_carlini_wagner",
+    "tune_epsilon",
+]

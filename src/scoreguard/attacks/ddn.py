@@ -1,0 +1,57 @@
+"""The decoupled direction and norm attack."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scoreguard.attacks.base import MinimisingAttack
+from scoreguard.attacks.geometry import LEVELS, each, length, round_within_ball, unit
+from scoreguard.attacks.target import Search, Target, linear_distance, margin
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDN(MinimisingAttack):
+    """Gradient steps on a sphere that shrinks while the image is adversarial and grows if not.
+
+    Rony et al., "Decoupling Direction and Norm for Efficient Gradient-Based L2 Adversarial
+    Attacks and Defenses", 2019. The first radius is a linear estimate for each image, and the
+    radius changes quickly at first, so that few steps suffice on any size of image.
+    """
+
+    steps: int = 100
+    confidence: float = 0.0
+    """How far the wrong class must lead, in logits."""
+
+    name = "ddn"
+
+    def start(self, target: Target, search: Search) -> Search:
+        originals, labels = search.originals, search.labels
+        logits, gradient = target.ascent(originals, labels)
+        radius = linear_distance(self.confidence - margin(logits, labels), gradient)
+        smallest = 1.01 / LEVELS if self.quantize else 1e-5
+        radius = radius.clamp(smallest, 0.25 * math.sqrt(originals[0].numel()))
+        change = torch.zeros_like(originals)
+        best_distance = torch.full_like(radius, torch.inf)
+        for step in range(self.steps):
+            annealing = (1 + math.cos(math.pi * step / self.steps)) / 2
+            change = unit(change + each(radius) * (0.02 + 0.6 * annealing) * unit(gradient))
+            images = (originals + each(radius) * change).clamp(0, 1)
+            change = images - originals
+            if self.quantize:
+                images = round_within_ball(images, originals, radius)
+            logits, gradient = target.ascent(images, labels)
+            adversarial = target.misled(logits, labels, self.confidence)
+            distance = length(images - originals)
+            closer = adversarial & (distance < best_distance)
+            search.best = images.where(each(closer), search.best)
+            best_distance = distance.where(closer, best_distance)
+            gamma = 0.005 + min(0.3, 3 / self.steps) * annealing
+            growth = torch.where(best_distance.isinf(), 1.3, 1 + gamma)
+            radius = (radius * torch.where(adversarial, 1 - gamma, growth)).clamp_min(smallest)
+        search.queries, search.done = search.queries + self.steps + 1, ~search.done
+        return search
+
+    def to_eight_bits(self, target: Target, search: Search) -> Tensor:
+        return search.best  # Rounded at every step.

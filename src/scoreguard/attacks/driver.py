@@ -1,0 +1,189 @@
+"""The one driver behind every attack: it batches, seeds, rounds and rechecks success."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scoreguard.attacks.geometry import each, length
+from scoreguard.attacks.target import Search, Target
+from scoreguard.data.labels import class_indices
+from scoreguard.data.sources import open_images
+from scoreguard.errors import UnreadableImageError
+from scoreguard.models.classifier import as_classifier
+from scoreguard.models.context import is_out_of_memory, neutral
+from scoreguard.models.runner import Runner
+from scoreguard.terminal import progress
+
+if TYPE_CHECKING:
+    from scoreguard.attacks.base import Attack
+
+# Asking a GPU which images have finished stalls it, so that is done only this often.
+_STEPS_BETWEEN_GPU_CHECKS = 8
+
+
+@dataclass(frozen=True)
+class AttackResult:
+    """One row per image: tensors if the images came as a tensor, and NumPy arrays otherwise."""
+
+    images: Any
+    """Float32 in [0, 1], shaped (images, channels, height, width)."""
+    success: Any
+    """The model was right about the original and, on a recheck, is wrong about this image."""
+    norm: Any
+    """The distance from the original: L-infinity for FGSM and PGD, L2 for the others."""
+    queries: Any
+    """Model evaluations spent on the image. One with its gradient counts once."""
+    logits: Any
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Images in memory on the CPU, with their labels and the model's view of them."""
+
+    runner: Runner
+    images: Tensor
+    labels: Tensor
+    logits: Tensor
+
+    @staticmethod
+    def of(runner: Runner, images: Tensor, labels: Tensor) -> "Sample":
+        return Sample(runner, images, labels, _scores(runner, images))
+
+    @staticmethod
+    def read(model: Any, images: Any, labels: Any) -> "Sample":
+        classifier = as_classifier(model)
+        source = open_images(images, labels, channels=classifier.loaded.channels)
+        runner = classifier.runner_for(source)
+        batch = source.read(range(len(source)), runner.frame)
+        for index, error in enumerate(batch.errors):
+            if error:
+                raise UnreadableImageError(f"image {source.name(index)}: {error}")
+        pixels = torch.from_numpy(batch.pixels)
+        logits = _scores(runner, pixels)
+        names = source.class_names, classifier.class_names(runner.classes)
+        indices = class_indices(batch.labels, logits.argmax(dim=1).numpy(), runner.classes, *names)
+        return Sample(runner, pixels, torch.from_numpy(indices), logits)
+
+    @property
+    def correct(self) -> Tensor:
+        return (self.logits.argmax(dim=1) == self.labels) & self.logits.isfinite().all(dim=1)
+
+    def select(self, rows: Tensor | slice) -> "Sample":
+        return Sample(self.runner, self.images[rows], self.labels[rows], self.logits[rows])
+
+    def target(self) -> Target:
+        _, firsts = np.unique(self.logits.argmax(dim=1).numpy(), return_index=True)
+        return Target(self.runner, self.images[firsts[:3]].to(self.runner.device).split(1))
+
+
+@neutral()
+def attack_images(
+    attack: "Attack", model: Any, images: Any, labels: Any, show: bool
+) -> AttackResult:
+    sample = Sample.read(model, images, labels)
+    with progress(attack.name, len(sample.images), show=show) as advance:
+        parts = vars(run(attack, sample, advance)).values()
+    if isinstance(images, Tensor):
+        return AttackResult(*(part.to(images.device) for part in parts))
+    return AttackResult(*(part.numpy() for part in parts))
+
+
+def run(
+    attack: "Attack", sample: Sample, advance: Callable[[int], Any] = lambda _: None
+) -> AttackResult:
+    """Attack a sample. The result holds tensors on the CPU."""
+    runner, target, count = sample.runner, sample.target(), len(sample.images)
+    result = AttackResult(
+        images=sample.images.clone(),
+        success=torch.zeros(count, dtype=torch.bool),
+        norm=torch.zeros(count),
+        queries=torch.zeros(count, dtype=torch.int64),
+        logits=sample.logits.clone(),
+    )
+    # An image that is already misclassified is its own closest adversarial image.
+    wanted = sample.correct if attack.budget == torch.inf else torch.ones_like(sample.correct)
+    rows = wanted.nonzero()[:, 0]
+    advance(count - len(rows))
+    _search_all(attack, target, sample, deque(rows.tolist()), result, advance)
+    for part in rows.split(runner.batch_size) if len(rows) else ():
+        search = Search.begin(sample.images[part], sample.labels[part], attack.seed, runner.device)
+        search.best = result.images[part].to(runner.device)
+        images = attack.to_eight_bits(target, search) if attack.quantize else search.best
+        logits = runner.scores(images)
+        norm = length(images - search.originals, attack.order)
+        success = target.misled(logits, search.labels, safety=1) & (
+            norm <= attack.budget * 1.001 + 1e-6
+        )
+        result.images[part], result.norm[part], result.logits[part] = (
+            images.cpu(),
+            norm.cpu(),
+            logits.cpu(),
+        )
+        result.success[part] = success.cpu() & sample.correct[part]
+        result.queries[part] += search.queries.cpu() + 1
+    return result
+
+
+def _search_all(
+    attack: "Attack",
+    target: Target,
+    sample: Sample,
+    waiting: deque[int],
+    result: AttackResult,
+    advance: Callable[[int], Any],
+) -> None:
+    """Keep one batch full: finished images leave it, and waiting images take their places."""
+    runner = target.runner
+    stride = 1 if runner.device.type == "cpu" else _STEPS_BETWEEN_GPU_CHECKS
+    active: Search | None = None
+    rows = torch.zeros(0, dtype=torch.int64)
+    while waiting or len(rows):
+        try:
+            # Starting has a cost of its own, so newcomers are gathered until there are several.
+            if waiting and len(rows) <= runner.batch_size * 3 // 4:
+                room = min(runner.batch_size - len(rows), len(waiting))
+                new = torch.tensor([waiting.popleft() for _ in range(room)])
+                rows = torch.cat([rows, new])
+                blank = Search.begin(
+                    sample.images[new], sample.labels[new], attack.seed, runner.device
+                )
+                started = attack.start(target, blank)
+                active = started if active is None else active.join(started)
+            else:
+                _advance(attack, target, active, stride)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or runner.batch_size == 1:
+                raise
+            # Images carry their own seeds, so starting them again changes no result.
+            runner.batch_size = max(1, min(runner.batch_size, len(rows)) // 2)
+            waiting.extendleft(reversed(rows.tolist()))
+            active, rows = None, rows[:0]
+            continue
+        assert active is not None
+        done = active.done.cpu()
+        if done.any():
+            result.images[rows[done]] = active.best[active.done].cpu()
+            result.queries[rows[done]] = active.queries[active.done].cpu()
+            advance(int(done.sum()))
+            active, rows = active.select(~active.done), rows[~done]
+
+
+def _advance(attack: "Attack", target: Target, search: Any, steps: int) -> None:
+    attack.step(target, search)
+    for _ in range(steps - 1):
+        # An image that finished between two checks keeps the result that it had then.
+        done, best, queries = search.done, search.best, search.queries
+        attack.step(target, search)
+        search.best = best.where(each(done), search.best)
+        search.queries = queries.where(done, search.queries)
+        search.done = done | search.done
+
+
+def _scores(runner: Runner, images: Tensor) -> Tensor:
+    parts = images.split(runner.batch_size)
+    return torch.cat([runner.scores(part.to(runner.device)).cpu() for part in parts])

@@ -1,0 +1,52 @@
+"""Per-image norms, and rounding to 8 bits without leaving a budget."""
+
+import torch
+from torch import Tensor
+
+LEVELS = 255
+
+
+def each(values: Tensor) -> Tensor:
+    """One value per image, shaped to broadcast over its pixels."""
+    return values.view(-1, 1, 1, 1)
+
+
+def length(vectors: Tensor, order: float = 2) -> Tensor:
+    if order == 2:
+        return torch.linalg.vector_norm(vectors.flatten(1), dim=1)
+    sizes = vectors.abs().flatten(1)
+    return sizes.sum(dim=1) if order == 1 else sizes.amax(dim=1)
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Length one, or zero where there is no direction."""
+    # Scaled first, since the squares of a tiny gradient underflow.
+    vectors = vectors / each(length(vectors, torch.inf).clamp_min(1e-37))
+    return vectors / each(length(vectors).clamp_min(1))
+
+
+def rounded(images: Tensor) -> Tensor:
+    return (images.clamp(0, 1) * LEVELS).round() / LEVELS
+
+
+def round_within_box(images: Tensor, originals: Tensor, epsilon: float) -> Tensor:
+    """The nearest 8-bit images with no pixel further than `epsilon` from the original."""
+    low = ((originals - epsilon) * LEVELS - 1e-3).ceil()
+    high = ((originals + epsilon) * LEVELS + 1e-3).floor()
+    return (images * LEVELS).round().clamp(low, high).clamp(0, LEVELS) / LEVELS
+
+
+def round_within_ball(images: Tensor, originals: Tensor, radius: Tensor | float) -> Tensor:
+    """8-bit images that go as far towards `images` as an L2 `radius` allows.
+
+    Plain rounding overshoots the radius, or erases a perturbation that is under half a level
+    everywhere. Stretching before rounding spends the radius on the pixels that matter most.
+    """
+    change = images - originals
+    low = torch.zeros_like(length(change))
+    high = (2 / LEVELS / length(change, torch.inf).clamp_min(1e-12)).clamp_min(1) * 2
+    for _ in range(12):
+        middle = (low + high) / 2
+        fits = length(rounded(originals + each(middle) * change) - originals) <= radius
+        low, high = middle.where(fits, low), high.where(fits, middle)
+    return rounded(originals + each(low) * change)

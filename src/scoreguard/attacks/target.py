@@ -1,0 +1,110 @@
+"""What an attack works with: the model under attack, and the state of a batch of images."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from scoreguard.attacks.geometry import length
+from scoreguard.models.runner import Runner
+
+_PRIME = 2**31 - 1
+_MULTIPLIER = 48271
+_WINDOWS = 2**20
+
+
+@dataclass
+class Search:
+    """Every field has one row per image, so that the driver can retire and add images freely."""
+
+    originals: Tensor
+    labels: Tensor
+    best: Tensor
+    queries: Tensor
+    done: Tensor
+    stream: Tensor
+    """Each image's own random state, so that no result depends on its batch mates."""
+
+    @staticmethod
+    def begin(originals: Tensor, labels: Tensor, seed: int, device: torch.device) -> "Search":
+        checksums = [zlib.crc32(image.tobytes(), seed % 2**32) for image in originals.cpu().numpy()]
+        stream = torch.tensor(checksums, device=device) % (_PRIME - 1) + 1
+        originals, labels = originals.to(device), labels.to(device)
+        zeros = torch.zeros_like(labels)
+        return Search(originals, labels, originals, zeros, zeros.bool(), stream)
+
+    def select(self, rows: Tensor) -> Self:
+        return type(self)(**{name: value[rows] for name, value in vars(self).items()})
+
+    def join(self, other: Self) -> Self:
+        return type(self)(**{k: torch.cat([v, vars(other)[k]]) for k, v in vars(self).items()})
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """The best wrong class's logit minus the label's; positive when misclassified."""
+    return _wrong(logits, labels).amax(dim=1) - logits.gather(1, labels[:, None])[:, 0]
+
+
+def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
+    """log((1 - p) / p) of the label. Its gradient points where the cross-entropy's does, but
+    does not vanish when the model is sure."""
+    return _wrong(logits, labels).logsumexp(dim=1) - logits.gather(1, labels[:, None])[:, 0]
+
+
+def _wrong(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.scatter(1, labels[:, None], -torch.inf)
+
+
+@dataclass(frozen=True)
+class Target:
+    runner: Runner
+    donors: Sequence[Tensor] = ()
+    """Images of different classes, for attacks that find no adversarial noise to start from."""
+
+    def misled(
+        self, logits: Tensor, labels: Tensor, confidence: float = 0, safety: float = 2
+    ) -> Tensor:
+        """Whether the wrong class leads by more than another batch size or kernel could undo."""
+        high, low = logits.amax(dim=1), logits.amin(dim=1)
+        rounding = 2e-5 * (high - low) + 4 * self.runner.precision * high.abs().maximum(low.abs())
+        return margin(logits, labels) > confidence + safety * rounding
+
+    def is_adversarial(self, images: Tensor, labels: Tensor, confidence: float = 0) -> Tensor:
+        return self.misled(self.runner.scores(images), labels, confidence)
+
+    def ascent(
+        self, images: Tensor, labels: Tensor, *, rough: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and the direction in which the cross-entropy rises fastest."""
+        return self.runner.gradient(images, lambda logits: log_odds(logits, labels), rough=rough)
+
+    def noise(self, search: Search, count: int = 1) -> Tensor:
+        """Standard normal noise, `count` images of it for each image in turn.
+
+        Each is a window on one long noise sequence: a copy, not a call to a generator per image.
+        """
+        offsets = []
+        for _ in range(count):
+            search.stream = search.stream * _MULTIPLIER % _PRIME
+            offsets.append(search.stream % _WINDOWS)
+        windows = self._windows.index_select(0, torch.stack(offsets, dim=1).flatten())
+        return windows.view(-1, *search.originals.shape[1:])
+
+    def uniform(self, search: Search) -> Tensor:
+        return (1 + torch.erf(self.noise(search) / 2**0.5)) / 2
+
+    @cached_property
+    def _windows(self) -> Tensor:
+        channels, height, width = self.runner.frame.shape
+        size = channels * height * width
+        sequence = torch.randn(_WINDOWS + size, generator=torch.Generator().manual_seed(0))
+        return sequence.to(self.runner.device).unfold(0, size, 1)
+
+
+def linear_distance(gap: Tensor, gradient: Tensor, dual_order: float = 2) -> Tensor:
+    """How far a linear model would have to move to close `gap`: a first guess at the scale."""
+    return gap.abs() / length(gradient, dual_order).clamp_min(1e-30)

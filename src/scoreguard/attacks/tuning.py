@@ -1,0 +1,122 @@
+"""The paper's tuning: the epsilon for a wanted success rate, and Carlini-Wagner's settings."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from scoreguard.attacks.base import FixedBudgetAttack
+from scoreguard.attacks.carlini_wagner import CarliniWagner
+from scoreguard.attacks.driver import Sample, run
+from scoreguard.attacks.fgsm import FGSM
+from scoreguard.attacks.geometry import LEVELS
+from scoreguard.attacks.target import Search, linear_distance, margin
+from scoreguard.errors import InputError
+from scoreguard.models.context import neutral
+
+Budgeted = TypeVar("Budgeted", bound=FixedBudgetAttack)
+
+
+@neutral()
+def tune_epsilon(
+    attack: Budgeted, model: Any, images: Any, labels: Any = None, *, success: float
+) -> Budgeted:
+    """`attack` with the epsilon at which it fools about `success` of the correct images.
+
+    An 8-bit L-infinity attack moves in whole levels, and gets the level that comes closest.
+    """
+    return epsilon_for(attack, Sample.read(model, images, labels), success)
+
+
+@neutral()
+def tune_carlini_wagner(
+    attack: CarliniWagner, model: Any, images: Any, labels: Any = None
+) -> CarliniWagner:
+    """`attack` with its steps and step size raised, where needed, until no image resists."""
+    return settings_for(attack, Sample.read(model, images, labels))
+
+
+def epsilon_for(attack: Budgeted, sample: Sample, success: float) -> Budgeted:
+    """Bisection in which an image is tried again only while its own outcome is open.
+
+    What falls to one epsilon is taken to fall to a larger one, so the search costs about three
+    runs of the attack, however finely it ends.
+    """
+    if not 0 < success <= 1:
+        raise InputError(f"success must be a share in (0, 1], not {success}")
+    sample = _correct(sample)
+    count = len(sample.images)
+    guesses, fools = _trial(attack, sample)
+    in_levels = attack.quantize and attack.order == math.inf
+    smallest = 1 / LEVELS if attack.quantize else 1e-6
+    largest = 1.0 if attack.order == math.inf else math.sqrt(sample.images[0].numel())
+    low, high = 0.0, math.inf
+    rates: dict[float, float] = {}
+    open_rows, fallen = torch.arange(count), 0
+    epsilon = float(guesses.quantile(success))
+    while len(rates) < 24:
+        epsilon = min(max(epsilon, smallest), largest)
+        epsilon = round(epsilon * LEVELS) / LEVELS if in_levels else float(f"{epsilon:.3g}")
+        if epsilon in rates or not len(open_rows):
+            break
+        fell = fools(replace(attack, epsilon=epsilon), open_rows)
+        rate = rates[epsilon] = (fallen + int(fell.sum())) / count
+        if abs(rate - success) <= max(0.004, 0.5 / count):
+            break
+        if rate < success:
+            low, fallen, open_rows = epsilon, fallen + int(fell.sum()), open_rows[~fell]
+        else:
+            high, open_rows = epsilon, open_rows[fell]
+        epsilon = 2 * low if high == math.inf else (low + high) / 2
+    return replace(
+        attack, epsilon=min(rates, key=lambda tried: (abs(rates[tried] - success), tried))
+    )
+
+
+def settings_for(attack: CarliniWagner, sample: Sample) -> CarliniWagner:
+    resisting = _correct(sample)
+    chosen = attack
+    for attempt in range(4):
+        fell = run(attack, resisting).success
+        chosen = attack if fell.any() else chosen
+        resisting = resisting.select(~fell)
+        if fell.all():
+            break
+        attack = replace(
+            attack, steps=2 * attack.steps, step_size=attack.step_size * (1 + attempt % 2)
+        )
+    return chosen
+
+
+def _correct(sample: Sample) -> Sample:
+    if not sample.correct.any():
+        raise InputError(
+            "the model classifies none of these images correctly, so none can be attacked"
+        )
+    return sample.select(sample.correct)
+
+
+def _trial(
+    attack: FixedBudgetAttack, sample: Sample
+) -> tuple[Tensor, Callable[[FixedBudgetAttack, Tensor], Tensor]]:
+    """A linear guess at each image's epsilon, and a function that tries one on some rows."""
+    target, device, size = sample.target(), sample.runner.device, sample.runner.batch_size
+    batches = zip(sample.images.split(size), sample.labels.split(size), strict=True)
+    gradient = torch.cat([target.ascent(x.to(device), y.to(device))[1].cpu() for x, y in batches])
+    dual_order = 1 if attack.order == math.inf else 2
+
+    def fools(candidate: FixedBudgetAttack, rows: Tensor) -> Tensor:
+        if not isinstance(candidate, FGSM):
+            return run(candidate, sample.select(rows)).success
+        outcomes = []
+        for part in rows.split(size):  # FGSM's gradient is the same for every epsilon.
+            search = Search.begin(sample.images[part], sample.labels[part], 0, device)
+            search.best = candidate.stepped(search.originals, gradient[part].to(device))
+            images = candidate.to_eight_bits(target, search) if candidate.quantize else search.best
+            outcomes.append(target.is_adversarial(images, search.labels).cpu())
+        return torch.cat(outcomes)
+
+    return linear_distance(margin(sample.logits, sample.labels), gradient, dual_order), fools

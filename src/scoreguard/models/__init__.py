@@ -1,0 +1,1 @@
+"""Classifiers in: loading them, reading their outputs, and running them quickly."""

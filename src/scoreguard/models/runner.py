@@ -1,0 +1,212 @@
+"""A classifier bound to one image shape: checked, and ready to give scores and gradients."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from scoreguard.data.decode import Frame
+from scoreguard.detection.scores import to_logits
+from scoreguard.errors import ModelError, describe
+from scoreguard.models import fast
+from scoreguard.models.adapter import Adapter
+from scoreguard.models.context import is_out_of_memory, neutral
+from scoreguard.models.fingerprint import PROBES
+from scoreguard.models.onnx_network import OnnxNetwork
+from scoreguard.models.outputs import Unsquashed, output_kind
+
+Forward = Callable[[Tensor], Tensor]
+_AGREEMENT = 1e-4
+
+
+class Runner:
+    """Takes float32 tensors in [0, 1] on `device`, shaped (N, *frame.shape).
+
+    `examples` starts with the fingerprint's probe images. `precision` is the relative rounding
+    of the model as its owner runs it. `output` is how to read a single output, where known.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        frame: Frame,
+        examples: Tensor,
+        *,
+        precision: float,
+        accelerate: bool,
+        output: str | None = None,
+    ) -> None:
+        self.adapter, self.frame, self.precision = adapter, frame, precision
+        self.device = adapter.convention.device
+        self._examples = examples.to(self.device)
+        self._raw = adapter(self._examples)
+        if not self._raw.isfinite().all(dim=1).any():
+            raise ModelError("the model's scores are NaN or infinite for every image tried")
+        self._refuse_unsteady()
+        self.output = output if output and self._raw.shape[1] == 1 else output_kind(self._raw)
+        logits = to_logits(self._raw, self.output)
+        self.outputs: int = self._raw.shape[1]
+        self.classes: int = logits.shape[1]
+        self.fingerprint: NDArray[np.float32] = logits[:PROBES].cpu().numpy()
+        self._accelerate = accelerate
+        self._scoring = self._quickest(adapter)
+        pixels = 2**17 if self.device.type == "cpu" else 2**21
+        self.batch_size = min(max(pixels // (frame.height * frame.width), 8), 2048)
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self._scoring is not self.adapter
+
+    def scores(self, images: Tensor) -> Tensor:
+        """Float32 logits shaped (N, classes), in as many batches as it takes."""
+        while True:
+            try:
+                with torch.no_grad():
+                    parts = [
+                        self._scoring(part) for part in images.split(self.batch_size) if len(part)
+                    ]
+                break
+            except Exception as error:  # The user's code may raise anything.
+                if not is_out_of_memory(error) or self.batch_size == 1:
+                    raise ModelError(f"the model failed ({describe(error)})") from error
+                self.batch_size //= 2
+        return to_logits(torch.cat([self._raw[:0], *parts]), self.output)
+
+    def forward(self, images: Tensor, *, rough: bool = False) -> Tensor:
+        """Differentiable logits. With `rough`, only their gradient's direction is reliable."""
+        forward = self._rough if rough else self._differentiable
+        if forward is None:
+            raise ModelError(
+                "this attack needs gradients, and the model gives none; "
+                "use Boundary or HopSkipJump, or bring your own adversarial images"
+            )
+        return forward(images)
+
+    def gradient(
+        self, images: Tensor, loss: Forward, *, rough: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and the gradient of each image's `loss(logits)`; zero where not finite."""
+        logits, gradient = _gradient(lambda x: self.forward(x, rough=rough), images, loss)
+        return logits, gradient.nan_to_num_(0, 0, 0)
+
+    @cached_property
+    def has_gradients(self) -> bool:
+        """False also where rounding inside the model makes every gradient zero."""
+        with neutral():
+            return self._differentiable is not None and bool(self._sample(self.forward).any())
+
+    @cached_property
+    def graph(self) -> Adapter | None:
+        """The model as plain PyTorch operations, where it can be had as such."""
+        network = self.adapter.network
+        if not isinstance(network, OnnxNetwork):
+            return None if self.adapter.convention.as_numpy else self.adapter
+        size = self.adapter.convention.fixed_batch or PROBES
+        twin = network.twin(self.adapter.inputs(self._examples[torch.arange(size) % PROBES]))
+        if twin is None:
+            return None
+        graph = copy.copy(self.adapter)
+        graph._modules = {}
+        graph.network = twin
+        return graph
+
+    @cached_property
+    def _quick_graph(self) -> nn.Module | None:
+        if self.graph is self.adapter:
+            return self._scoring
+        return None if self.graph is None else self._quickest(self.graph)
+
+    @cached_property
+    def _differentiable(self) -> Forward | None:
+        for graph in filter(None, dict.fromkeys([self._quick_graph, self.graph])):
+            forward = self._as_logits(graph)
+            try:
+                self._sample(forward)
+            except (RuntimeError, TypeError, ValueError):
+                continue
+            return forward
+        return None
+
+    @cached_property
+    def _rough(self) -> Forward | None:
+        """The model in bfloat16, where the hardware is quicker at it and the gradient survives."""
+        exact = self._differentiable
+        if (
+            exact is None
+            or self._quick_graph is self.graph
+            or not fast.has_fast_bfloat16(self.device)
+        ):
+            return exact
+        assert isinstance(self._quick_graph, Adapter) and isinstance(
+            self._quick_graph.network, nn.Module
+        )
+        graph = copy.deepcopy(self._quick_graph)
+        graph.network.to(torch.bfloat16)  # type: ignore[attr-defined]
+        graph.convention = replace(graph.convention, dtype=torch.bfloat16)
+        rough = self._as_logits(graph)
+        try:
+            likeness = torch.cosine_similarity(self._sample(rough), self._sample(exact))
+            error = (rough(self._examples) - exact(self._examples)).abs().max()
+        except RuntimeError:
+            return exact
+        is_close = error <= 0.1 * exact(self._examples).std(dim=1).max()
+        return rough if likeness.median() > 0.9 and is_close else exact
+
+    def _as_logits(self, graph: Forward) -> Forward:
+        if self.output == "probabilities":
+            unsquashed = Unsquashed(graph)
+            logits = unsquashed(self._examples)
+            again = logits.softmax(dim=1)[:, -self._raw.shape[1] :]
+            if torch.allclose(again, self._raw, atol=1e-3, equal_nan=True):
+                return unsquashed
+        return lambda images: to_logits(graph(images), self.output)
+
+    def _sample(self, forward: Forward) -> Tensor:
+        _, gradient = _gradient(forward, self._examples, lambda z: z.amax(dim=1) - z.mean(dim=1))
+        return gradient.flatten(1).nan_to_num(0, 0, 0)
+
+    def _quickest(self, graph: Adapter) -> Adapter:
+        """The fast path, unless it fails or disagrees with the user's model."""
+        network = graph.network
+        is_plain = isinstance(network, nn.Module) and not isinstance(
+            network, torch.jit.ScriptModule
+        )
+        if not (self._accelerate and is_plain):
+            return graph
+        try:
+            quick = fast.accelerated(graph, self._examples[:2])
+            assert isinstance(quick, Adapter)
+            return quick if self._agrees(quick(self._examples), _AGREEMENT) else graph
+        except Exception:  # A network may rely on anything about its layers or memory layout.
+            return graph
+
+    def _agrees(self, scores: Tensor, tolerance: float) -> bool:
+        expected, scores = self._raw[: len(scores)].nan_to_num(0, 0, 0), scores.nan_to_num(0, 0, 0)
+        everything = self._raw.nan_to_num(0, 0, 0)
+        allowed = tolerance * (everything.max() - everything.min()) + 1e-6 * everything.abs().max()
+        return bool((scores - expected).abs().max() <= allowed)
+
+    def _refuse_unsteady(self) -> None:
+        if not self._agrees(self.adapter(self._examples), _AGREEMENT):
+            raise ModelError(
+                "the model gives different scores for the same input; it has active dropout or "
+                "another source of randomness, so export or wrap it in eval mode"
+            )
+        if not self._agrees(self.adapter(self._examples[:2]), 100 * _AGREEMENT):
+            raise ModelError(
+                "the model's scores for an image depend on the others in its batch, as with batch "
+                "norm in training mode; export or wrap it in eval mode"
+            )
+
+
+def _gradient(forward: Forward, images: Tensor, loss: Forward) -> tuple[Tensor, Tensor]:
+    with torch.enable_grad():
+        images = images.detach().requires_grad_()
+        logits = forward(images)
+        (gradient,) = torch.autograd.grad(loss(logits).sum(), images)
+    return logits.detach(), gradient
