@@ -1,0 +1,5 @@
+import sys
+
+from scoreguard.cli.main import main
+
+sys.exit(main())

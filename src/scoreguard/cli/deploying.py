@@ -1,0 +1,56 @@
+"""Commands that put a detector into service: export and serve."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from scoreguard.cli import options as o
+from scoreguard.cli.output import say
+
+
+def export(
+    detector: o.DetectorFile,
+    out: Annotated[Path, Option(help="The .onnx file to write.")],
+    model: o.Model = None,
+    weights: o.Weights = None,
+    fpr: o.NewRate = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Write the model and its detector as one ONNX graph; without --model, the detector alone."""
+    from scoreguard import Detector, deploy
+
+    source = (
+        o.guard(detector, model, weights, "cpu", fpr)
+        if model
+        else Detector.load(detector).with_fpr(fpr)
+    )
+    deploy.export(source, out, overwrite=overwrite)
+    say(f"Exported, and verified against check: {out}")
+
+
+def serve(
+    detector: o.DetectorFile,
+    model: o.Model = None,
+    host: Annotated[
+        str, Option(help="Any but loopback needs a token in SCOREGUARD_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    fpr: o.NewRate = None,
+    max_queue: Annotated[int, Option(min=1, help="Requests in progress; more get 503.")] = 256,
+    max_body_mb: Annotated[float, Option(min=0.001, help="Larger requests get 413.")] = 64,
+    weights: o.Weights = None,
+    device: o.Device = None,
+) -> None:
+    """Serve verdicts over HTTP: /check, the Open Inference Protocol and /metrics."""
+    from scoreguard import deploy
+
+    deploy.serve(
+        o.guard(detector, model, weights, device, fpr),
+        host=host,
+        port=port,
+        token=os.environ.get("SCOREGUARD_TOKEN") or None,
+        max_queue=max_queue,
+        max_body_bytes=int(max_body_mb * 2**20),
+    )

@@ -1,0 +1,52 @@
+"""Results on standard output."""
+
+import csv
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from scoreguard.terminal import printable, spreadsheet_text
+
+_FIELDS = ("path", "label", "score", "p_value", "flagged", "error")
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def print_summary(metrics: Any, out: Path) -> None:
+    from scoreguard.report.wording import summary
+
+    say(*summary(metrics), f"Report: {out / 'report.html'}")
+
+
+def verdict_writer(format: str, class_names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
+    """Print the format's header, and return a function that prints one verdict."""
+    if format == "json":
+        return lambda record: print(json.dumps(record))
+    if format == "csv":
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(_FIELDS)
+        return lambda record: writer.writerow(_cell(record[field]) for field in _FIELDS)
+
+    def row(record: dict[str, Any]) -> None:
+        if record["error"]:
+            say(f"{'ERROR':9}{'':37}{record['path']}: {record['error']}")
+            return
+        label = class_names[record["label"]].split(",")[0] if class_names else str(record["label"])
+        verdict = "FLAGGED" if record["flagged"] else "clean"
+        say(
+            f"{verdict:9}{record['p_value']:7.4f}{record['score']:9.3f}  {label[:17]:19}{record['path']}"
+        )
+
+    say(f"{'verdict':9}{'p-value':>7}{'score':>9}  {'label':19}path")
+    return row
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return spreadsheet_text(value) if isinstance(value, str) else value

@@ -1,0 +1,147 @@
+"""The main job: from a classifier and images to a calibrated detector."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from scoreguard.data.sources import open_images
+from scoreguard.detection.detector import require_method
+from scoreguard.detection.splits import FIT, TEST, assign_parts
+from scoreguard.detection.table import ScoreTable
+from scoreguard.detection.training import choose_views
+from scoreguard.errors import InputError
+from scoreguard.files import PathLike
+from scoreguard.models.classifier import as_classifier
+from scoreguard.models.context import neutral
+from scoreguard.pipeline import mixture
+from scoreguard.pipeline.evasion.campaign import short_audit
+from scoreguard.pipeline.examples import gallery, model_facts
+from scoreguard.pipeline.generation import Generation, open_workers
+from scoreguard.pipeline.guard import Guard, describe_model
+from scoreguard.pipeline.mixture import Attacks, Recipe
+from scoreguard.pipeline.own_attacks import read_own_attacks
+from scoreguard.pipeline.results import FIT_OUTPUTS, fit_methods, publish
+from scoreguard.pipeline.run_folder import open_run
+from scoreguard.pipeline.survey import survey_clean
+from scoreguard.terminal import notify
+from scoreguard.views import LIBRARY
+
+
+@neutral()
+def fit(
+    model: Any,
+    images: Any,
+    labels: Any = None,
+    method: str = "views",
+    fpr: float = 0.05,
+    seed: int = 0,
+    *,
+    views: int | Sequence[str] = 4,
+    attacks: Attacks | None = None,
+    adversarial: Any = None,
+    limit: int | None = None,
+    use_labels: bool = True,
+    audit: bool = True,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    ray: str | None = None,
+    progress: bool = True,
+) -> Guard:
+    """Attack clean images, fit a detector on the scores, calibrate it and measure it.
+
+    Args:
+        model: Anything that `Classifier` takes, or a `Classifier`.
+        images: Clean images that the model was not trained on: a path, an array or tensor in
+            [0, 1] or uint8, PIL images, a data set or a loader.
+        labels: By default the data's own, or else the model's predictions.
+        method: "views", "paper" or "margin".
+        fpr: The share of clean images that may be flagged.
+        views: The most views to choose, or the names of the views to use.
+        attacks: `Attack` objects or their text form. By default a mixture tuned to the model.
+        adversarial: Your own attacked images. No attack runs unless `attacks` is given too.
+        limit: Use a random sample of this many images.
+        use_labels: Whether to read the data's labels.
+        audit: Whether to measure what an attacker with the detector file gets through.
+        out: A folder for the detector, score table, metrics and report. It makes a run resumable.
+        ray: "local", or a Ray cluster's address.
+    """
+    require_method(method)
+    _require_views(views)
+    if seed < 0:
+        raise InputError(f"seed must be 0 or more, not {seed}")
+    wanted = mixture.wanted(attacks, seed, has_own=adversarial is not None)
+    with open_run(out, FIT_OUTPUTS, overwrite=overwrite) as folder:
+        classifier = as_classifier(model)
+        source = open_images(images, labels, channels=classifier.loaded.channels).sample(
+            limit, seed
+        )
+        assign_parts(len(source), fpr, seed)  # Refuses too few images before the model runs.
+        runner = classifier.runner_for(source)
+        names = classifier.class_names(runner.classes)
+        seen = survey_clean(source, runner, names, use_labels=use_labels, show=progress)
+        parts = assign_parts(len(seen), fpr, seed)
+        own = (
+            None
+            if adversarial is None
+            else read_own_attacks(adversarial, seen, parts, runner, names, seed, progress)
+        )
+        notices = [*seen.notices, *(own.survey.notices if own else ())]
+        for notice in notices:
+            notify(notice)
+        with open_workers(classifier, runner, ray) as workers:
+            generation = Generation(runner, seen, parts, own, folder, workers, seed, progress)
+            generation.claim(classifier, wanted, method=method, fpr=fpr, views=views)
+            recipes = generation.recipes(wanted, FIT)
+            table, chosen = _score(generation, recipes, views if method == "views" else 0, method)
+        settings = {recipe.name: recipe.attack.settings() for recipe in recipes}
+        info = {
+            **describe_model(classifier, runner, seen, parts),
+            "views": chosen,
+            "attacks": settings,
+        }
+        table = replace(table, info=info)
+        detector, metrics = fit_methods(table, method, fpr, seed)
+        guard = Guard(detector, classifier, runner, metrics)
+        metrics.update(model=model_facts(guard, seen), notices=notices)
+        if audit and runner.has_gradients and (seen.correct & (parts == TEST)).any():
+            metrics["audit"] = short_audit(guard, generation.sample(TEST, 64), table, progress)
+        publish(
+            folder, table, metrics, gallery(guard, seen, table, recipes) if out else [], detector
+        )
+    return guard
+
+
+def _require_views(views: int | Sequence[str]) -> None:
+    if isinstance(views, int):
+        if not 0 <= views <= len(LIBRARY):
+            raise InputError(f"views must be from 0 to {len(LIBRARY)}, not {views}")
+    elif unknown := [name for name in views if name not in LIBRARY]:
+        raise InputError(f"unknown view {unknown[0]!r}; choose from {', '.join(LIBRARY)}")
+
+
+def _score(
+    generation: Generation, recipes: list[Recipe], views: int | Sequence[str], method: str
+) -> tuple[ScoreTable, list[str]]:
+    """The score table, and its views. Only some fitting images are scored under every candidate."""
+    if not isinstance(views, int) or views == 0:
+        names = [] if isinstance(views, int) else list(views)
+        return generation.table("Attacking", recipes, names, fit_harmless=method == "views"), names
+    frame, own = generation.runner.frame, generation.own
+    candidates = [name for name in LIBRARY if frame.channels > 1 or name != "reverse-colour"]
+    fitting = generation.survey.rows[generation.parts == FIT]
+    most = 600 if frame.height * frame.width <= 96 * 96 else 120
+    rng = np.random.default_rng(generation.seed)
+    trial = rng.permutation(fitting)[:most]
+    if own:  # These may be few, and need not come from the clean images.
+        trial = np.union1d(trial, rng.permutation(own.sources[own.parts == FIT])[:most])
+    first = generation.table(
+        "Trying views", recipes, candidates, lambda sources: np.isin(sources, trial)
+    )
+    positions = generation.folder.remembered(
+        "views", lambda: choose_views(first, views, generation.seed)
+    )
+    chosen = [candidates[position] for position in positions]
+    rest = generation.table("Attacking", recipes, chosen, lambda sources: ~np.isin(sources, trial))
+    return ScoreTable.join([first.with_views(positions), rest]), chosen

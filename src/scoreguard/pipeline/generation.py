@@ -1,0 +1,192 @@
+"""Making a score table: who gets which attack, cut into shards that are kept as they finish."""
+
+import hashlib
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from scoreguard import __version__
+from scoreguard.attacks.driver import Sample
+from scoreguard.data import harmless
+from scoreguard.data.image_set import ImageSet
+from scoreguard.detection.splits import FIT, TEST
+from scoreguard.detection.table import CLEAN, HARMLESS, ScoreTable
+from scoreguard.errors import InputError
+from scoreguard.models.classifier import Classifier
+from scoreguard.models.runner import Runner
+from scoreguard.pipeline import mixture
+from scoreguard.pipeline.mixture import Recipe
+from scoreguard.pipeline.own_attacks import OWN, OwnAttacks
+from scoreguard.pipeline.run_folder import RunFolder
+from scoreguard.pipeline.shards import Shard, Workers, local_workers
+from scoreguard.pipeline.survey import Survey
+from scoreguard.terminal import progress
+
+_HARMLESS_SHARES = {"noise": 1.0, "jpeg": 0.3, "resize": 0.2}
+_FEWEST_PER_PART = 40
+"""Every attack gets this many images of a part, if it has them, whatever its share."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    runner: Runner
+    survey: Survey
+    parts: NDArray[np.str_]
+    own: OwnAttacks | None
+    folder: RunFolder
+    workers: Workers
+    seed: int
+    show: bool
+
+    def claim(
+        self, classifier: Classifier, wanted: Sequence[Recipe] | None, **settings: Any
+    ) -> None:
+        """Tie the run folder to everything that its shards depend on."""
+        data = [self.survey.rows, self.survey.digests, self.survey.thumbnails, self.survey.labels]
+        data += [self.own.survey.digests, self.own.success] if self.own else []
+        self.folder.claim(
+            {
+                "scoreguard version": __version__,
+                "model": classifier.weights_digest() if self.folder.path else None,
+                "model behaviour": np.nan_to_num(self.runner.fingerprint).tolist(),
+                "preprocessing": [
+                    asdict(self.runner.frame),
+                    classifier.loaded.mean,
+                    classifier.loaded.std,
+                ],
+                "data": hashlib.sha256(b"".join(part.tobytes() for part in data)).hexdigest(),
+                "seed": self.seed,
+                "attacks": wanted and [recipe.to_json() for recipe in wanted],
+                **settings,
+            }
+        )
+
+    def sample(self, part: str, count: int) -> Sample:
+        """Up to `count` correctly classified images of one part."""
+        rows = np.flatnonzero((self.parts == part) & self.survey.correct)
+        if not len(rows):
+            raise InputError(
+                "the model classifies none of these images correctly, so none can be attacked"
+            )
+        return self.survey.sample(
+            self.runner, np.sort(np.random.default_rng(self.seed).permutation(rows)[:count])
+        )
+
+    def recipes(self, wanted: Sequence[Recipe] | None, part: str) -> list[Recipe]:
+        """`wanted`, or else the default mixture, tuned to the model on images of `part`."""
+
+        def tune() -> list[dict[str, Any]]:
+            is_small = self.runner.frame.height * self.runner.frame.width <= 96 * 96
+            sample = self.sample(part, (96 if wanted is None else 400) // (1 if is_small else 4))
+            found = (
+                mixture.default_mixture(sample, self.seed)
+                if wanted is None
+                else mixture.tuned(wanted, sample)
+            )
+            return [recipe.to_json() for recipe in found]
+
+        if wanted is not None and not wanted:
+            return []
+        with progress("Tuning attacks", 1, show=self.show):
+            return [Recipe.from_json(stored) for stored in self.folder.remembered("attacks", tune)]
+
+    def table(
+        self,
+        title: str,
+        recipes: Sequence[Recipe],
+        views: Sequence[str],
+        among: Callable[[NDArray[np.int64]], NDArray[np.bool_]] = lambda sources: sources >= 0,
+        *,
+        fit_harmless: bool = True,
+    ) -> ScoreTable:
+        """Score every row whose source `among` accepts."""
+        shards = list(self._shards(recipes, tuple(views), among, fit_harmless))
+        tables = {shard.key: self.folder.shard(shard.key) for shard in shards}
+        missing = [shard for shard in shards if tables[shard.key] is None]
+        work = (
+            (shard, self._images(shard).read(shard.rows, self.runner.frame).pixels)
+            for shard in missing
+        )
+        with progress(title, sum(shard.cost for shard in missing), show=self.show) as advance:
+            for shard, table in self.workers(work):
+                self.folder.store(shard.key, table)
+                tables[shard.key] = table
+                advance(shard.cost)
+        done = [(shard, table) for shard in shards if (table := tables[shard.key]) is not None]
+        return ScoreTable.join(
+            [
+                self.own.annotate(table, shard.rows) if self.own and shard.name == OWN else table
+                for shard, table in done
+            ]
+        )
+
+    def _images(self, shard: Shard) -> ImageSet:
+        return self.own.survey.images if self.own and shard.name == OWN else self.survey.images
+
+    def _shards(
+        self,
+        recipes: Sequence[Recipe],
+        views: tuple[str, ...],
+        among: Callable[..., Any],
+        fit_harmless: bool,
+    ) -> Iterator[Shard]:
+        seen, everyone = self.survey, np.ones(len(self.survey), dtype=bool)
+        plan = [(CLEAN, None, everyone)]
+        for kind in harmless.KINDS:
+            shares = {FIT: _HARMLESS_SHARES[kind], TEST: 1.0} if fit_harmless else {TEST: 1.0}
+            plan.append((HARMLESS + kind, None, self._draw(kind, everyone, shares)))
+        attacked = [
+            (r.name, r.attack, self._draw(r.name, seen.correct, {FIT: r.share, TEST: r.share}))
+            for r in recipes
+        ]
+        whole = [
+            (
+                Shard(
+                    name, attack, seen.rows, seen.rows, seen.labels, self.parts, views, self.seed
+                ),
+                chosen,
+            )
+            for name, attack, chosen in [*plan, *attacked]
+        ]
+        if own := self.own:
+            shard = Shard(
+                OWN, None, own.survey.rows, own.sources, own.labels, own.parts, views, self.seed
+            )
+            whole.append((shard, np.isin(own.parts, (FIT, TEST))))
+        # The size depends on the images alone, so that a run can resume on another device.
+        size = min(max(2**19 // (self.runner.frame.height * self.runner.frame.width), 32), 512)
+        for shard, chosen in whole:
+            rows = np.flatnonzero(chosen & among(shard.sources))
+            for part in np.array_split(rows, math.ceil(len(rows) / size)) if len(rows) else ():
+                yield replace(
+                    shard,
+                    **{k: v[part] for k, v in vars(shard).items() if isinstance(v, np.ndarray)},
+                )
+
+    def _draw(
+        self, name: str, eligible: NDArray[np.bool_], shares: dict[str, float]
+    ) -> NDArray[np.bool_]:
+        rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        chosen = np.zeros_like(eligible)
+        for part, share in shares.items():
+            rows = rng.permutation(np.flatnonzero(eligible & (self.parts == part)))
+            chosen[rows[: max(math.ceil(share * len(rows)), _FEWEST_PER_PART)]] = True
+        return chosen
+
+
+@contextmanager
+def open_workers(classifier: Classifier, runner: Runner, ray: str | None) -> Iterator[Workers]:
+    if ray is None:
+        yield local_workers(runner)
+        return
+    from scoreguard.pipeline.ray_workers import ray_workers
+
+    with ray_workers(classifier, runner, ray) as workers:
+        yield workers

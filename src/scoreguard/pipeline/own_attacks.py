@@ -1,0 +1,68 @@
+"""Attacked images from another tool, traced back to the clean images that they came from."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scoreguard.data.labels import ClassNames
+from scoreguard.data.sources import open_images
+from scoreguard.detection.splits import CALIBRATION
+from scoreguard.detection.table import ScoreTable
+from scoreguard.models.runner import Runner
+from scoreguard.pipeline.survey import Survey, survey
+
+OWN = "own"
+# Averaged over a sixteenth of an image, a perturbation all but cancels; other images differ more.
+_SAME_PICTURE = 0.012
+
+
+@dataclass(frozen=True)
+class OwnAttacks:
+    survey: Survey
+    sources: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    parts: NDArray[np.str_]
+    success: NDArray[np.bool_]
+
+    def annotate(self, table: ScoreTable, rows: NDArray[np.int64]) -> ScoreTable:
+        unknown = np.full(len(table), np.nan, dtype=np.float32)
+        success = self.success[np.searchsorted(self.survey.rows, rows)]
+        return replace(table, success=success, l2=unknown, linf=unknown)
+
+
+def read_own_attacks(
+    images: Any,
+    clean: Survey,
+    parts: NDArray[np.str_],
+    runner: Runner,
+    names: ClassNames,
+    seed: int,
+    show: bool,
+) -> OwnAttacks:
+    """An image whose original is among the clean ones shares its part and its label.
+
+    Any other is judged by its own label, or else taken to be a successful attack.
+    """
+    source = open_images(images, channels=runner.frame.channels)
+    # Folders may be named after attacks, not classes.
+    has_classes = not source.class_names or set(source.class_names) <= {
+        *(clean.images.class_names or ()),
+        *(names or ()),
+    }
+    source = replace(source, class_names=clean.images.class_names or source.class_names)
+    seen = survey(source, runner, names, use_labels=has_classes, show=show)
+    from sklearn.metrics import pairwise_distances_argmin_min
+
+    nearest, distance = pairwise_distances_argmin_min(seen.thumbnails, clean.thumbnails)
+    traced = distance <= _SAME_PICTURE * np.sqrt(seen.thumbnails.shape[1])
+    labels = np.where(traced, clean.labels[nearest], seen.labels if seen.is_labelled else -1)
+    elsewhere = np.random.default_rng(seed).choice(parts[parts != CALIBRATION], len(seen))
+    return OwnAttacks(
+        seen,
+        sources=np.where(traced, clean.rows[nearest], len(clean.images) + seen.rows),
+        labels=labels,
+        parts=np.where(traced, parts[nearest], elsewhere),
+        success=(seen.predicted != labels) & (clean.correct[nearest] | ~traced),
+    )

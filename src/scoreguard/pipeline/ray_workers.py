@@ -1,0 +1,110 @@
+"""Running shards on Ray. Workers get the model and the pixels through Ray's object store."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import torch
+
+from scoreguard.data.decode import Frame, Pixels
+from scoreguard.detection.table import ScoreTable
+from scoreguard.errors import ScoreguardError, describe, require
+from scoreguard.models.classifier import Classifier
+from scoreguard.models.runner import Runner
+from scoreguard.pipeline.shards import Shard, Work, Workers, score_shard
+
+RETRIES = 3
+"""For a worker that dies. An exception in a shard would only happen again, and is not retried."""
+
+_loaded: dict[str, Runner] = {}
+
+
+@contextmanager
+def ray_workers(classifier: Classifier, runner: Runner, address: str) -> Iterator[Workers]:
+    """`address` is "local" to start Ray on this machine, or a cluster's address to join."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    ray = require("ray", "ray")
+    is_ours = not ray.is_initialized()
+    if is_ours:
+        options = {"include_dashboard": False} if address == "local" else {}
+        try:
+            ray.init(address, logging_level="ERROR", log_to_driver=False, **options)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise ScoreguardError(f"cannot reach Ray at {address} ({describe(error)})") from error
+    try:
+        resources = ray.cluster_resources()
+        gpus = int(resources.get("GPU", 0))
+        task = ray.remote(num_gpus=min(gpus, 1), num_cpus=1, max_retries=RETRIES, max_calls=0)(
+            _score
+        )
+        model = ray.put(_by_value(ray, classifier))
+        setting = (os.urandom(8).hex(), model, runner.frame, runner.output)
+        # Twice the slots keeps every worker busy, and bounds the pixels in flight.
+        slots = 2 * max(gpus or int(resources.get("CPU", 1)), 1)
+
+        def workers(work: Work) -> Iterator[tuple[Shard, ScoreTable]]:
+            waiting = iter(work)
+            running: dict[Any, Shard] = {}
+            while True:
+                for shard, pixels in islice(waiting, slots - len(running)):
+                    running[task.remote(*setting, shard, pixels)] = shard
+                if not running:
+                    return
+                (finished,), _ = ray.wait(list(running))
+                try:
+                    table = ray.get(finished)
+                except ray.exceptions.RayError as error:
+                    raise ScoreguardError(
+                        f"a shard failed on Ray ({describe(getattr(error, 'cause', error))}); "
+                        "the same command resumes from the finished shards"
+                    ) from error
+                yield running.pop(finished), table
+
+        yield workers
+    finally:
+        if is_ours:
+            ray.shutdown()
+
+
+def _score(
+    run: str, model: bytes, frame: Frame, output: str, shard: Shard, pixels: Pixels
+) -> ScoreTable:
+    """Each worker process builds the model once, and keeps it for the run's other shards."""
+    if run not in _loaded:
+        torch.set_num_threads(1)
+        _loaded.clear()
+        classifier = require("ray.cloudpickle", "ray").loads(model)
+        _loaded[run] = classifier.runner(frame, output=output)
+    return score_shard(_loaded[run], shard, pixels)
+
+
+def _by_value(ray: Any, classifier: Classifier) -> bytes:
+    """Pickle the model with the code of the user's own modules, which workers cannot import."""
+    installed = tuple(
+        {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
+    )
+    own = [
+        module
+        for name, module in list(sys.modules.items())
+        if name.split(".")[0] not in ("scoreguard", "__main__", "__mp_main__")
+        and os.path.isabs(file := vars(module).get("__file__") or "")
+        and not file.startswith(installed)
+        and "-packages" not in file
+        and module.__name__ == name
+    ]
+    try:
+        for module in own:
+            ray.cloudpickle.register_pickle_by_value(module)
+        return bytes(ray.cloudpickle.dumps(classifier))
+    except Exception as error:  # Pickling runs the user's code.
+        raise ScoreguardError(
+            f"the model cannot be sent to Ray workers ({describe(error)})"
+        ) from error
+    finally:
+        for module in own:
+            with suppress(ValueError):
+                ray.cloudpickle.unregister_pickle_by_value(module)

@@ -1,0 +1,82 @@
+"""How figures are written, in the HTML report and in the terminal alike."""
+
+from typing import Any
+
+
+def percent(rate: dict[str, Any] | None, decimals: int = 0) -> str:
+    if not rate or rate["rate"] is None:
+        return "n/a"
+    # Rounding must not turn a miss into 100%.
+    return f"{rate['rate']:.{1 if 0.995 <= rate['rate'] < 1 else decimals}%}"
+
+
+def interval(rate: dict[str, Any] | None) -> str:
+    if not rate or rate["rate"] is None:
+        return ""
+    return f"{100 * rate['low']:.0f}\N{EN DASH}{100 * rate['high']:.0f}"
+
+
+def levels(epsilon: float) -> str:
+    return f"{255 * epsilon:.3g}/255"
+
+
+def settings(attack: dict[str, Any] | None) -> str:
+    if not attack:
+        return "your own"
+    words = [attack["attack"].upper() if len(attack["attack"]) < 5 else attack["attack"].title()]
+    if "epsilon" in attack:
+        words.append(
+            f"L2 {attack['epsilon']:g}" if attack["attack"] == "bim" else levels(attack["epsilon"])
+        )
+    if attack.get("confidence"):
+        words.append(f"confidence {attack['confidence']:g}")
+    if "steps" in attack:
+        words.append(f"{attack['steps']} steps" + (" a round" if "rounds" in attack else ""))
+    return ", ".join(words)
+
+
+def summary(metrics: dict[str, Any]) -> list[str]:
+    """A fit or an evaluation in a few lines of plain text."""
+    methods = metrics["methods"]
+    own = methods[metrics["method"]]
+    width = max(map(len, [*metrics["attacks"], "false alarms"])) + 2
+
+    def row(title: str, cells: list[str]) -> str:
+        return title.ljust(width) + "".join(cell.rjust(9) for cell in cells)
+
+    lines = [
+        f"Method {metrics['method']} caught {percent(own['detection_rate'])} of successful attacks, "
+        f"with {percent(own['false_alarm_rate'], 1)} false alarms (asked for: {100 * metrics['fpr']:g}%) "
+        f"on {metrics['images']['test']} held-out images.",
+        "",
+        row("caught", list(methods)),
+        *(
+            row(name, [percent(m["attacks"][name]["detection_rate"]) for m in methods.values()])
+            for name in metrics["attacks"]
+        ),
+        row("mean", [percent(m["detection_rate"]) for m in methods.values()]),
+        row("false alarms", [percent(m["false_alarm_rate"], 1) for m in methods.values()]),
+        "",
+    ]
+    if audit := metrics.get("audit"):
+        evaded = ", ".join(
+            f"{b['evasion_rate']:.0%} at {levels(b['epsilon'])}" for b in audit["budgets"]
+        )
+        return [
+            *lines,
+            f"An attacker who holds the detector file got past it on at least {evaded}.",
+        ]
+    return [*lines, "These rates are for attackers who do not know of the detector."]
+
+
+def audit_summary(audit: dict[str, Any]) -> list[str]:
+    names = list(audit["budgets"][0]["attackers"])
+    rows = [["budget", *names]]
+    rows += [
+        [levels(b["epsilon"]), *(percent(b["attackers"][name]) for name in names)]
+        for b in audit["budgets"]
+    ]
+    return [
+        f"Misclassified and unflagged, of {audit['images']} correctly classified images:",
+        *(row[0].ljust(8) + "".join(cell.rjust(16) for cell in row[1:]) for row in rows),
+    ]
