@@ -74,7 +74,8 @@ class Arena:
             }
         )
         print(
-            f"{work:9}{who:24}{len(images):4} images {seconds:7.2f} s {queries:6.0f} queries {success:5.0%}  norm {norm:.4f}",
+            f"{work:9}{who:24}{len(images):4} images {seconds:7.2f} s "
+            f"{queries:6.0f} queries {success:5.0%}  norm {norm:.4f}",
             flush=True,
         )
         return self.rows[-1]

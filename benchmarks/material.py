@@ -3,13 +3,17 @@
 import json
 import os
 import platform
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from scoreguard import Classifier
+from scoreguard.data.decode import Frame
 from scoreguard.data.sources import open_images
 
 SHARED = Path(os.environ.get("SCOREGUARD_SHARED", Path(__file__).parents[2] / "shared"))
@@ -60,3 +64,40 @@ def record(name, results):
     WORK.mkdir(exist_ok=True)
     machine = {"cores": os.cpu_count(), "machine": platform.machine(), "torch": torch.__version__}
     (WORK / f"{name}.json").write_text(json.dumps({**machine, "results": results}, indent=1))
+
+
+def command(*arguments, stdout=None):
+    """Run the command line. Returns its seconds and its peak memory in MB."""
+    # A small parent in between, since a child starts with its parent's peak as its own.
+    watcher = (
+        "import resource, subprocess, sys; status = subprocess.call(sys.argv[2:]); "
+        "usage = resource.getrusage(resource.RUSAGE_CHILDREN); "
+        "open(sys.argv[1], 'w').write(str(usage.ru_maxrss)); "
+        "sys.exit(status > 1 or status < 0)"
+    )
+    with tempfile.NamedTemporaryFile("r") as peak:
+        words = [sys.executable, "-c", watcher, peak.name, sys.executable, "-m", "scoreguard"]
+        words += map(str, arguments)
+        _, seconds = timed(lambda: subprocess.run(words, stdout=stdout, check=True))
+        return {"seconds": seconds, "megabytes": int(peak.read()) / 1024}
+
+
+def archive(rows):
+    """These CIFAR-10 test images as an .npz file."""
+    path = WORK / f"cifar-{rows.start}-{rows.stop}.npz"
+    if not path.exists():
+        WORK.mkdir(exist_ok=True)
+        batch = image_set("cifar", rows).read(range(len(rows)), Frame(3, 32, 32))
+        np.savez(path, images=np.rint(batch.pixels * 255).astype(np.uint8), labels=batch.labels)
+    return path
+
+
+def default_fit(name):
+    """The folder of `scoreguard fit` with no option. It is run, and timed, once."""
+    out = WORK / f"fit-{name}"
+    if not (out / "detector.safetensors").exists():
+        data = SHARED / "data/imagenet-1000" if name == "imagenet" else archive(FITTING)
+        cost = command("fit", "--model", model_name(name), "--data", data, "--out", out)
+        print(f"{name}: default fit, {cost['seconds']:.0f} s, {cost['megabytes']:.0f} MB")
+        record(f"fit-{name}", cost)
+    return out

@@ -51,7 +51,8 @@ def suite(name):
         levels = (result.images[result.success] * 255).round().byte()
         made[title] = (levels, right[:count][result.success], success)
         print(
-            f"{name} {title}: {attack}, succeeds on {success:.0%}, median norm {result.norm.median():.4f}",
+            f"{name} {title}: {attack}, succeeds on {success:.0%}, "
+            f"median norm {result.norm.median():.4f}",
             flush=True,
         )
     material.WORK.mkdir(exist_ok=True)

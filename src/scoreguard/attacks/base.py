@@ -59,9 +59,9 @@ class Attack(ABC):
         """Advance every image once, and set `done` for those that have finished."""
         search.done = torch.ones_like(search.done)
 
-    @abstractmethod
-    def to_eight_bits(self, target: Target, search: Search) -> Tensor:
-        """`search.best` on the 8-bit grid."""
+    def finish(self, target: Target, search: Search) -> Tensor:
+        """`search.best` as it is handed back: on the 8-bit grid, if `quantize` is set."""
+        return search.best
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,9 @@ class FixedBudgetAttack(Attack):
     def budget(self) -> float:
         return self.epsilon
 
-    def to_eight_bits(self, target: Target, search: Search) -> Tensor:
+    def finish(self, target: Target, search: Search) -> Tensor:
+        if not self.quantize:
+            return search.best
         if self.order == math.inf:
             return round_within_box(search.best, search.originals, self.epsilon)
         return round_within_ball(search.best, search.originals, self.epsilon)
@@ -99,18 +101,22 @@ class MinimisingAttack(Attack):
     def required_margin(self) -> float:
         return 0.0
 
-    def to_eight_bits(self, target: Target, search: Search) -> Tensor:
-        """Rounding undoes most minimal perturbations, so stretch each until it survives."""
+    def finish(self, target: Target, search: Search) -> Tensor:
+        return self.stretched(target, search) if self.quantize else search.best
+
+    def stretched(self, target: Target, search: Search) -> Tensor:
+        """Rounding undoes most minimal perturbations, so stretch each until it just survives."""
         change = search.best - search.originals
         best = search.originals.clone()
-        low = torch.full_like(search.labels, 0.9, dtype=torch.float32)
+        low = torch.full_like(search.labels, 0.9 if self.quantize else 0.99, dtype=torch.float32)
         high = torch.full_like(low, torch.inf)
         stretch = torch.ones_like(low)
         rows = change.flatten(1).any(dim=1).nonzero()[:, 0]
         for attempt in range(16):
             if not len(rows):
                 break
-            trial = rounded(search.originals[rows] + each(stretch[rows]) * change[rows])
+            trial = search.originals[rows] + each(stretch[rows]) * change[rows]
+            trial = rounded(trial) if self.quantize else trial.clamp(0, 1)
             works = target.is_adversarial(trial, search.labels[rows], self.required_margin())
             search.queries[rows] += 1
             best[rows[works]] = trial[works]

@@ -13,7 +13,7 @@ from scoreguard.attacks.target import Search, Target, linear_distance, margin
 _INSIDE = 0.999
 # Adam's memory is short, because a round is.
 _BETA1, _BETA2 = 0.7, 0.95
-_WORTHWHILE = 0.01
+_WORTHWHILE = 0.04
 """The least share of its distance that a round must save for an image to go on."""
 
 
@@ -46,7 +46,7 @@ class CarliniWagner(MinimisingAttack):
 
     confidence: float = 0.0
     """How far the wrong class must lead, in logits."""
-    steps: int = 15
+    steps: int = 12
     """Adam steps in each round."""
     rounds: int = 12
     """The most values of c to try."""
@@ -60,7 +60,7 @@ class CarliniWagner(MinimisingAttack):
 
     def start(self, target: Target, search: Search) -> _State:
         logits, gradient = target.runner.gradient(
-            search.originals, lambda z: margin(z, search.labels)
+            search.originals, lambda z: margin(z, search.labels), rough=True
         )
         gap = self.confidence - margin(logits, search.labels)
         # A floor, for images that already touch the boundary.
@@ -89,7 +89,9 @@ class CarliniWagner(MinimisingAttack):
         squashed = state.unbounded.tanh()
         images = ((squashed / _INSIDE + 1) / 2).clamp(0, 1)
         change = images - state.originals
-        logits, gradient = target.runner.gradient(images, lambda z: margin(z, state.labels))
+        logits, gradient = target.runner.gradient(
+            images, lambda z: margin(z, state.labels), rough=True
+        )
         adversarial = target.misled(logits, state.labels, self.confidence)
         distance = length(change)
         closer = adversarial & (distance < state.best_distance)
@@ -103,6 +105,10 @@ class CarliniWagner(MinimisingAttack):
         annealing = 0.55 + 0.45 * torch.cos(math.pi * position / self.steps)
         self._adam(state, pull * (1 - squashed**2) / 2, state.rate * annealing)
         self._end_round(state, position == self.steps - 1)
+
+    def finish(self, target: Target, search: Search) -> Tensor:
+        # The search may have run in reduced precision, which misplaces the boundary a little.
+        return self.stretched(target, search)
 
     @staticmethod
     def _adam(state: _State, gradient: Tensor, rate: Tensor) -> None:

@@ -53,5 +53,5 @@ class DDN(MinimisingAttack):
         search.queries, search.done = search.queries + self.steps + 1, ~search.done
         return search
 
-    def to_eight_bits(self, target: Target, search: Search) -> Tensor:
+    def finish(self, target: Target, search: Search) -> Tensor:
         return search.best  # Rounded at every step.

@@ -113,7 +113,7 @@ def run(
     for part in rows.split(runner.batch_size) if len(rows) else ():
         search = Search.begin(sample.images[part], sample.labels[part], attack.seed, runner.device)
         search.best = result.images[part].to(runner.device)
-        images = attack.to_eight_bits(target, search) if attack.quantize else search.best
+        images = attack.finish(target, search)
         logits = runner.scores(images)
         norm = length(images - search.originals, attack.order)
         success = target.misled(logits, search.labels, safety=1) & (

@@ -115,7 +115,7 @@ def _trial(
         for part in rows.split(size):  # FGSM's gradient is the same for every epsilon.
             search = Search.begin(sample.images[part], sample.labels[part], 0, device)
             search.best = candidate.stepped(search.originals, gradient[part].to(device))
-            images = candidate.to_eight_bits(target, search) if candidate.quantize else search.best
+            images = candidate.finish(target, search)
             outcomes.append(target.is_adversarial(images, search.labels).cpu())
         return torch.cat(outcomes)
 

@@ -45,11 +45,9 @@ def check(
         loaded = Detector.load(detector).with_fpr(fpr)
         batches = _rows(loaded, scores)
     else:
-        guard = (
-            o.guard(detector, model, weights, device, fpr)
-            if paths
-            else o.required(None, "PATH or --scores")
-        )
+        if not paths:
+            raise InputError("give the images to check, or --scores")
+        guard = o.guard(detector, model, weights, device, fpr)
         loaded, batches = guard.detector, guard.stream_paths(paths)
     write = None
     counts = Counter[str]()
@@ -64,7 +62,8 @@ def check(
     if not counts:
         raise InputError("found no images to check")
     notify(
-        f"{counts['clean']} clean, {counts['flagged']} flagged, {counts['errors']} could not be judged."
+        f"{counts['clean']} clean, {counts['flagged']} flagged, "
+        f"{counts['errors']} could not be judged."
     )
     raise Exit(2 if counts["errors"] else 1 if counts["flagged"] else 0)
 

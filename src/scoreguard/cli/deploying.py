@@ -40,6 +40,7 @@ def serve(
     fpr: o.NewRate = None,
     max_queue: Annotated[int, Option(min=1, help="Requests in progress; more get 503.")] = 256,
     max_body_mb: Annotated[float, Option(min=0.001, help="Larger requests get 413.")] = 64,
+    max_batch: Annotated[int | None, Option(min=1, help="Images checked together.")] = None,
     weights: o.Weights = None,
     device: o.Device = None,
 ) -> None:
@@ -52,5 +53,6 @@ def serve(
         port=port,
         token=os.environ.get("SCOREGUARD_TOKEN") or None,
         max_queue=max_queue,
+        max_batch=max_batch,
         max_body_bytes=int(max_body_mb * 2**20),
     )

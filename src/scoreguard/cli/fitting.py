@@ -106,5 +106,6 @@ def calibrate(
         )
     renewed.save(out, overwrite=overwrite)
     say(
-        f"Calibrated on {len(renewed.calibration)} images for {100 * renewed.fpr:g}% false alarms: {out}"
+        f"Calibrated on {len(renewed.calibration)} images "
+        f"for {100 * renewed.fpr:g}% false alarms: {out}"
     )

@@ -22,6 +22,7 @@ for command in (
     measuring.audit,
     deploying.export,
     deploying.serve,
+    measuring.reproduce,
 ):
     app.command()(command)
 

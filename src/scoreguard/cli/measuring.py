@@ -117,3 +117,45 @@ def audit(
         overwrite=overwrite,
     )
     say(*audit_summary(result), f"Report: {out / 'audit.html'}")
+
+
+def reproduce(
+    out: Annotated[Path, Option(help="The folder to write to.")] = Path("run-paper"),
+    models: Annotated[str, Option(help="Which networks.")] = "vgg19_bn,googlenet,resnet18",
+    weights: Annotated[
+        Path | None, Option(help="A folder with NAME.safetensors or NAME.pt; the rest is trained.")
+    ] = None,
+    data: Annotated[str, Option(help="CIFAR-10: a folder, or cifar10 to download.")] = "cifar10",
+    full: Annotated[
+        bool, Option("--full", help="10,000 images and 25,000 Boundary steps.")
+    ] = False,
+    eight_bit: Annotated[
+        bool, Option("--eight-bit", help="Make the attacks survive rounding to 8 bits.")
+    ] = False,
+    scores: Annotated[
+        Path | None, Option(help="An earlier run's folder: only recompute its tables.")
+    ] = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Reproduce the paper's Tables 1 to 3 and Figure 1. The same command resumes."""
+    from scoreguard import paper
+    from scoreguard.paper.markdown import markdown
+
+    if scores:
+        o.refuse_with_scores(weights=weights, full=full, eight_bit=eight_bit)
+        result = paper.recompute(scores, out, overwrite=overwrite)
+    else:
+        result = paper.reproduce(
+            out,
+            models.replace(",", " ").split(),
+            data=data,
+            weights=weights,
+            scale=paper.Scale() if full else None,
+            eight_bit=eight_bit,
+            seed=seed,
+            device=device,
+            overwrite=overwrite,
+        )
+    say(*markdown(result).splitlines(), "", f"Tables: {out / 'tables.md'}")

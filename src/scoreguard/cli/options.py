@@ -15,7 +15,8 @@ DetectorFile = Annotated[Path, Argument(metavar="DETECTOR", help="A detector.saf
 Model = Annotated[
     str | None,
     Option(
-        help="file.py:function, package.module:function, timm:NAME, hf:NAME, or a .pt2, TorchScript or .onnx file."
+        help="file.py:function, package.module:function, timm:NAME, hf:NAME, "
+        "or a .pt2, TorchScript or .onnx file."
     ),
 ]
 Weights = Annotated[Path | None, Option(help="A state_dict to load into the model.")]

@@ -39,7 +39,8 @@ def verdict_writer(format: str, class_names: list[str] | None) -> Callable[[dict
         label = class_names[record["label"]].split(",")[0] if class_names else str(record["label"])
         verdict = "FLAGGED" if record["flagged"] else "clean"
         say(
-            f"{verdict:9}{record['p_value']:7.4f}{record['score']:9.3f}  {label[:17]:19}{record['path']}"
+            f"{verdict:9}{record['p_value']:7.4f}{record['score']:9.3f}  "
+            f"{label[:17]:19}{record['path']}"
         )
 
     say(f"{'verdict':9}{'p-value':>7}{'score':>9}  {'label':19}path")

@@ -17,7 +17,7 @@ from scoreguard.tensors import to_numpy
 
 IMAGE_KEYS = ("image", "img", "images", "pixel_values")
 LABEL_KEYS = ("label", "labels", "fine_label", "target")
-_ROUNDING = 1e-5
+RANGE_TOLERANCE = 1e-5
 
 
 def from_array(images: Any, channels: int | None = None) -> ImageSet:
@@ -115,7 +115,8 @@ def _channels_first(array: NDArray[Any], channels: int | None) -> NDArray[Any]:
             return array[:, None]
         if channels == 1 and shape[0] == 3:
             raise InputError(
-                f"shape {shape} could be three grey images or one colour image; add the missing axis"
+                f"shape {shape} could be three grey images or one colour image; "
+                "add the missing axis"
             )
         array = array[None]
     first, last = array.shape[1], array.shape[3]
@@ -131,7 +132,7 @@ def _check_range(batch: NDArray[Any]) -> None:
         finite = np.isfinite(batch)
         low, high = batch.min(where=finite, initial=1), batch.max(where=finite, initial=0)
     top = 1 if batch.dtype.kind == "f" else 255
-    if low >= -_ROUNDING and high <= top + _ROUNDING:
+    if low >= -RANGE_TOLERANCE and high <= top + RANGE_TOLERANCE:
         return
     if low >= 0 and 10 < high <= 255:
         fix = "divide them by 255 or convert them to uint8"

@@ -88,9 +88,11 @@ def _as_shown(picture: Path | bytes | Image.Image) -> Image.Image:
     if isinstance(picture, Image.Image):
         return _flattened(picture)
     source = io.BytesIO(picture) if isinstance(picture, bytes) else picture
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        with Image.open(source, formats=readable_formats()) as image:
-            return _flattened(image)
+    with (
+        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        Image.open(source, formats=readable_formats()) as image,
+    ):
+        return _flattened(image)
 
 
 def _flattened(image: Image.Image) -> Image.Image:

@@ -49,7 +49,7 @@ class ImageSet:
                 pixels[row] = decode(picture, frame)
             except UnreadableImageError as error:
                 errors[row] = str(error)
-        for row in np.flatnonzero(~np.isfinite(pixels).all(axis=(1, 2, 3))):
+        for row in np.flatnonzero(~np.isfinite(pixels).all(axis=(1, 2, 3))).tolist():
             errors[row] = errors[row] or "the image holds NaN or infinity"
         return Batch(np.asarray(indices, dtype=np.int64), pixels, labels, errors)
 

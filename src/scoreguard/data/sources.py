@@ -19,6 +19,7 @@ from scoreguard.data import arrays, folders
 from scoreguard.data.cifar10 import cifar10
 from scoreguard.data.image_set import ImageSet
 from scoreguard.errors import InputError, describe
+from scoreguard.files import PathLike
 
 DATA_SUFFIXES = (".parquet", ".npz", ".npy")
 
@@ -35,8 +36,22 @@ def open_images(source: Any, labels: Any = None, *, channels: int | None = None)
     return replace(images, fetch=lambda row: (images.fetch(row)[0], given[row]), class_names=None)
 
 
+def open_training_images(source: PathLike) -> ImageSet:
+    """The training split of "cifar10", or of a folder of parquet files or of class folders."""
+    path = Path(source)
+    if str(path) == "cifar10" and not path.exists():
+        return cifar10(train=True)
+    files = folders.walk(path) if path.is_dir() else ()
+    tables = [
+        f for f in filter(_is_parquet, files) if folders.split_of(f.relative_to(path)) == "train"
+    ]
+    if not tables and not (path / "train").is_dir():
+        raise InputError(f"{path} has no split named 'train' to train a network on")
+    return open_images(tables or path / "train")
+
+
 def open_lazily(paths: Iterable[Path], size: int, channels: int) -> Iterator[ImageSet]:
-    """Everything at or below `paths`, of every split: `size` pictures or one data file at a time."""
+    """All that is under `paths`, of every split: `size` pictures or one data file at a time."""
 
     def files() -> Iterator[Path]:
         for path in paths:
@@ -49,7 +64,7 @@ def open_lazily(paths: Iterable[Path], size: int, channels: int) -> Iterator[Ima
                 yield from filter(_is_parquet, folders.walk(path))
 
     for is_data, group in groupby(files(), lambda path: path.suffix.lower() in DATA_SUFFIXES):
-        while chunk := list(islice(group, 1 if is_data else size)):  # noqa: B031
+        while chunk := list(islice(group, 1 if is_data else size)):
             yield _open_path(chunk[0], channels) if is_data else arrays.from_sequence(chunk)
 
 

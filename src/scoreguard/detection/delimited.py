@@ -80,7 +80,8 @@ def _parsed(name: str, cells: pa.ChunkedArray, path: Path) -> pa.ChunkedArray:
     wrong = pc.invert(pc.or_(missing, pc.match_substring_regex(cells, NUMBER)))
     if (row := pc.index(wrong, True).as_py()) >= 0:
         raise InputError(
-            f"{path}: {cells[row].as_py()!r} in column {name!r}, data row {row + 1}, is not a number"
+            f"{path}: {cells[row].as_py()!r} in column {name!r}, data row {row + 1}, "
+            "is not a number"
         )
     cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\N{MINUS SIGN}", "-")
     return pc.if_else(missing, None, cells).cast(pa.float64())

@@ -24,6 +24,8 @@ from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import DetectorFileError, InputError, describe
 from scoreguard.files import PathLike, refuse_existing
 
+LARGEST_LOGIT = 1e15
+"""Beyond this, squared distances lose every digit and could come out as anything."""
 _ROWS_PER_THREAD = 8192
 
 
@@ -42,7 +44,8 @@ class Detector:
     """What the scores came from. docs/formats.md lists the keys."""
 
     def __repr__(self) -> str:
-        return f"Detector({self.method!r}, fpr={self.fpr}, classes={self.classes}, views={self.passes - 1})"
+        views = self.passes - 1
+        return f"Detector({self.method!r}, fpr={self.fpr}, classes={self.classes}, {views=})"
 
     @staticmethod
     def fit(
@@ -69,13 +72,18 @@ class Detector:
 
     @staticmethod
     def from_table(
-        table: ScoreTable, method: str, fpr: float, seed: int, **fixed: float | None
+        table: ScoreTable,
+        method: str,
+        fpr: float,
+        seed: int,
+        C: float | None = None,
+        gamma: float | None = None,
     ) -> "Detector":
         """Fit on the table's fitting part, and calibrate on its calibration part."""
         require_method(method)
         if method != "views":
             table = replace(table.with_views([]), info={**table.info, "views": []})
-        features, rule = train(table[table.part == FIT], method, seed, **fixed)
+        features, rule = train(table[table.part == FIT], method, seed, C=C, gamma=gamma)
         _, passes, classes = table.logits.shape
         fitted = Detector(method, fpr, classes, passes, features, rule, np.zeros(0), table.info)
         return fitted.calibrated_on(table.logits[(table.part == CALIBRATION) & table.is_clean], fpr)
@@ -127,8 +135,7 @@ class Detector:
 
         def block(rows: NDArray[np.float64]) -> NDArray[np.float64]:
             with np.errstate(all="ignore"):
-                # Beyond this, squared distances lose every digit and could come out as anything.
-                usable = (np.abs(rows) < 1e30).all(axis=(1, 2))
+                usable = (np.abs(rows) < LARGEST_LOGIT).all(axis=(1, 2))
                 return np.where(usable, self.decide(rows), np.nan)
 
         logits = logits[:, : self.passes]
@@ -187,7 +194,8 @@ class Detector:
         if scores.shape[1] < self.passes:
             raise InputError(
                 f"the detector needs each image's scores under {self.passes - 1} views, and these "
-                f"have {scores.shape[1] - 1}; check the images with the model, or fit with --views 0"
+                f"have {scores.shape[1] - 1}; check the images with the model, "
+                "or fit with --views 0"
             )
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scoreguard.detection.scores import Array
+from scoreguard.detection.svm import Floats
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,7 @@ class Stump:
         return self.sign * (features[:, 0] - self.threshold)
 
 
-def fit_stump(
-    margins: NDArray[np.float64], adversarial: NDArray[np.bool_], weights: NDArray[np.float64]
-) -> Stump:
+def fit_stump(margins: Floats, adversarial: NDArray[np.bool_], weights: Floats) -> Stump:
     """The split with the least Gini impurity, halfway between its two neighbours."""
     order = np.argsort(margins)
     margins = margins[order]

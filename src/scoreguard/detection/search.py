@@ -105,7 +105,7 @@ def _best(
 ) -> tuple[float, float]:
     decisions = in_parallel(lambda gamma: _held_out(rows, costs, gamma, landmarks), gammas)
     table = np.array([[quality(rows, row) for row in each] for each in decisions])
-    gamma, cost = np.unravel_index(np.argmax(table), table.shape)
+    gamma, cost = divmod(int(np.argmax(table)), len(costs))
     return costs[cost], gammas[gamma]
 
 

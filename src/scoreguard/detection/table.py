@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -119,12 +120,10 @@ def read_parquet(path: Path) -> pa.Table:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             metadata = file.metadata
-            values = sum(
-                metadata.row_group(group).column(column).num_values
-                for group in range(metadata.num_row_groups)
-                for column in range(metadata.num_columns)
-            )
-            require_within_limit(values, path)
+            # The footer has exact counts, but asking a damaged one for them aborts the process.
+            for row in islice(file.iter_batches(1), 1):
+                width = sum(len(_leaves(column)) for column in row.columns)
+                require_within_limit(metadata.num_rows * width, path)
             table = file.read()
         table.validate(full=True)
         if len(table) != metadata.num_rows or len(set(table.column_names)) != table.num_columns:
@@ -134,6 +133,11 @@ def read_parquet(path: Path) -> pa.Table:
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path} is not readable parquet ({describe(error)})") from error
     return table
+
+
+def _leaves(column: pa.Array) -> pa.Array:
+    is_list = pa.types.is_nested(column.type) and hasattr(column, "value_lengths")
+    return _leaves(column.flatten()) if is_list and not pa.types.is_map(column.type) else column
 
 
 def require_within_limit(values: int, path: Path) -> None:

@@ -12,21 +12,28 @@ from scoreguard.detection.table import CLEAN, HARMLESS, ScoreTable
 from scoreguard.errors import InputError
 
 # Noise is what looks most like an attack, so it counts most.
-_HONEST_WEIGHTS = {CLEAN: 1.0, f"{HARMLESS}noise": 1.0}
+_HONEST_WEIGHTS = {CLEAN: 1.0, f"{HARMLESS}noise": 1.0, f"{HARMLESS}jpeg": 0.5}
 _OTHER_HARMLESS_WEIGHT = 0.25
 _FEWEST_ROWS = 5
 _MOST_FEATURE_VALUES = 40_000_000
 
 
 def train(
-    table: ScoreTable, method: str, seed: int, C: float | None = None, gamma: float | None = None
+    table: ScoreTable,
+    method: str,
+    seed: int,
+    *,
+    C: float | None = None,
+    gamma: float | None = None,
+    for_accuracy: bool = False,
 ) -> tuple[Features, SVM | Stump]:
+    """The method `views` aims at few false alarms, unless it is to be judged by accuracy."""
     features, rows = training_rows(table, method, seed)
     if method == "margin":
         return features, fit_stump(rows.features[:, 0], rows.adversarial, rows.weights)
     if C is not None and gamma is not None:
         return features, fit_fixed(rows, C, gamma)
-    if method == "paper":
+    if method == "paper" or for_accuracy:
         return features, search.fit_svm(rows, search.accuracy, seed)
     return features, search.fit_svm(rows, search.low_alarm_recall, seed, _with_outliers)
 

@@ -199,8 +199,8 @@ def _refuse_counting_column(scores: NDArray[Any], keys: list[str], path: Path) -
     )
     if whole.any() and len(scores) > 2:
         raise InputError(
-            f"{path}: {keys[int(whole.argmax())]!r} holds only whole numbers, so it may be an index "
-            "or a label; remove it, or name the score columns score_0, score_1 and so on"
+            f"{path}: {keys[int(whole.argmax())]!r} holds only whole numbers, so it may be an "
+            "index or a label; remove it, or name the score columns score_0, score_1 and so on"
         )
 
 
@@ -220,7 +220,8 @@ def _sources(column: pa.ChunkedArray, path: Path) -> NDArray[np.int64]:
     values, codes = _categories(column)
     if "" in values:
         raise InputError(
-            f"{path}: the source column is empty in data row {np.argmax(codes == values.index('')) + 1}"
+            f"{path}: the source column is empty in data row "
+            f"{np.argmax(codes == values.index('')) + 1}"
         )
     return codes
 
@@ -243,5 +244,5 @@ def _attacks(columns: Columns, path: Path) -> NDArray[np.str_] | None:
                 f"{np.argmax(codes == code) + 1}, should be 0 or 1"
             )
     attacked = np.isin(words, _TRUE)[codes]
-    names = "adversarial" if names is None else np.where(names == own.CLEAN, "adversarial", names)
-    return np.where(attacked, names, own.CLEAN)
+    names = np.array(own.CLEAN) if names is None else names
+    return np.where(attacked, np.where(names == own.CLEAN, "adversarial", names), own.CLEAN)

@@ -10,8 +10,9 @@ from scoreguard.errors import InputError, describe
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     if name in (None, "auto"):
-        accelerators = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
-        return torch.device(next((kind for kind, there in accelerators.items() if there()), "cpu"))
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

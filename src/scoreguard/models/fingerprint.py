@@ -27,4 +27,4 @@ def difference(expected: NDArray[np.float32], seen: NDArray[np.float32]) -> floa
         return np.inf
     expected, seen = np.nan_to_num(expected), np.nan_to_num(seen)
     spread = np.linalg.norm(expected - expected.mean(axis=1, keepdims=True))
-    return float(np.linalg.norm(seen - expected) / max(spread, 1e-30))
+    return float(np.linalg.norm(seen - expected) / max(float(spread), 1e-30))

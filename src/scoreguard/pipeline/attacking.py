@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from scoreguard.attacks import Attack
-from scoreguard.attacks.driver import Sample, run
+from scoreguard.attacks.driver import run
 from scoreguard.data.decode import encode
 from scoreguard.data.sources import open_images
 from scoreguard.errors import InputError
@@ -19,7 +18,8 @@ from scoreguard.models.classifier import as_classifier
 from scoreguard.models.context import neutral
 from scoreguard.pipeline import mixture
 from scoreguard.pipeline.survey import survey_clean
-from scoreguard.terminal import notify, progress as progress_bar, spreadsheet_text
+from scoreguard.terminal import notify, spreadsheet_text
+from scoreguard.terminal import progress as progress_bar
 
 MANIFEST = "attacks.csv"
 
@@ -66,7 +66,7 @@ def write_attacked(
 
     tuning = np.sort(np.random.default_rng(seed).permutation(len(seen))[: 2 * runner.batch_size])
     (recipe,) = mixture.tuned(recipes, seen.sample(runner, tuning))
-    records = []
+    records: list[dict[str, Any]] = []
     with progress_bar(recipe.name, len(correct), show=progress) as advance:
         for start in range(0, len(correct), 4 * runner.batch_size):
             chosen = correct[start : start + 4 * runner.batch_size]

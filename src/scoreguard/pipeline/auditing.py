@@ -74,7 +74,7 @@ def audit(
         campaign = Campaign(
             guard,
             opponent,
-            copy and _opponent(copy, seen, theirs, is_copy=True),
+            _opponent(copy, seen, theirs, is_copy=True) if copy else None,
             budgets,
             steps,
             True,

@@ -57,8 +57,7 @@ def evaluate(
             generation.claim(guard.classifier, wanted, method="evaluate", views=guard.views)
             recipes = generation.recipes(wanted, TEST)
             table = generation.table("Attacking", recipes, guard.views)
-        settings = {recipe.name: recipe.attack.settings() for recipe in recipes}
-        table = replace(table, info={**detector.info, "attacks": settings})
+        table = replace(table, info={**detector.info, **table.info})
         metrics = measure(table, {detector.method: detector}, detector.method)
         metrics.update(
             model=model_facts(guard, seen),

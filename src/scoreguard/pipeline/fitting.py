@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from scoreguard.data.sources import open_images
 from scoreguard.detection.detector import require_method
 from scoreguard.detection.splits import FIT, TEST, assign_parts
-from scoreguard.detection.table import ScoreTable
-from scoreguard.detection.training import choose_views
 from scoreguard.errors import InputError
 from scoreguard.files import PathLike
 from scoreguard.models.classifier import as_classifier
@@ -20,7 +16,7 @@ from scoreguard.pipeline.evasion.campaign import short_audit
 from scoreguard.pipeline.examples import gallery, model_facts
 from scoreguard.pipeline.generation import Generation, open_workers
 from scoreguard.pipeline.guard import Guard, describe_model
-from scoreguard.pipeline.mixture import Attacks, Recipe
+from scoreguard.pipeline.mixture import Attacks
 from scoreguard.pipeline.own_attacks import read_own_attacks
 from scoreguard.pipeline.results import FIT_OUTPUTS, fit_methods, publish
 from scoreguard.pipeline.run_folder import open_run
@@ -94,13 +90,11 @@ def fit(
             generation = Generation(runner, seen, parts, own, folder, workers, seed, progress)
             generation.claim(classifier, wanted, method=method, fpr=fpr, views=views)
             recipes = generation.recipes(wanted, FIT)
-            table, chosen = _score(generation, recipes, views if method == "views" else 0, method)
-        settings = {recipe.name: recipe.attack.settings() for recipe in recipes}
-        info = {
-            **describe_model(classifier, runner, seen, parts),
-            "views": chosen,
-            "attacks": settings,
-        }
+            if method == "views":
+                table = generation.table_with_views(recipes, views)
+            else:
+                table = generation.table("Attacking", recipes, [], fit_harmless=False)
+        info = {**describe_model(classifier, runner, seen, parts), **table.info}
         table = replace(table, info=info)
         detector, metrics = fit_methods(table, method, fpr, seed)
         guard = Guard(detector, classifier, runner, metrics)
@@ -119,29 +113,3 @@ def _require_views(views: int | Sequence[str]) -> None:
             raise InputError(f"views must be from 0 to {len(LIBRARY)}, not {views}")
     elif unknown := [name for name in views if name not in LIBRARY]:
         raise InputError(f"unknown view {unknown[0]!r}; choose from {', '.join(LIBRARY)}")
-
-
-def _score(
-    generation: Generation, recipes: list[Recipe], views: int | Sequence[str], method: str
-) -> tuple[ScoreTable, list[str]]:
-    """The score table, and its views. Only some fitting images are scored under every candidate."""
-    if not isinstance(views, int) or views == 0:
-        names = [] if isinstance(views, int) else list(views)
-        return generation.table("Attacking", recipes, names, fit_harmless=method == "views"), names
-    frame, own = generation.runner.frame, generation.own
-    candidates = [name for name in LIBRARY if frame.channels > 1 or name != "reverse-colour"]
-    fitting = generation.survey.rows[generation.parts == FIT]
-    most = 600 if frame.height * frame.width <= 96 * 96 else 120
-    rng = np.random.default_rng(generation.seed)
-    trial = rng.permutation(fitting)[:most]
-    if own:  # These may be few, and need not come from the clean images.
-        trial = np.union1d(trial, rng.permutation(own.sources[own.parts == FIT])[:most])
-    first = generation.table(
-        "Trying views", recipes, candidates, lambda sources: np.isin(sources, trial)
-    )
-    positions = generation.folder.remembered(
-        "views", lambda: choose_views(first, views, generation.seed)
-    )
-    chosen = [candidates[position] for position in positions]
-    rest = generation.table("Attacking", recipes, chosen, lambda sources: ~np.isin(sources, trial))
-    return ScoreTable.join([first.with_views(positions), rest]), chosen

@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from scoreguard import __version__
@@ -18,6 +17,7 @@ from scoreguard.data import harmless
 from scoreguard.data.image_set import ImageSet
 from scoreguard.detection.splits import FIT, TEST
 from scoreguard.detection.table import CLEAN, HARMLESS, ScoreTable
+from scoreguard.detection.training import choose_views
 from scoreguard.errors import InputError
 from scoreguard.models.classifier import Classifier
 from scoreguard.models.runner import Runner
@@ -28,8 +28,9 @@ from scoreguard.pipeline.run_folder import RunFolder
 from scoreguard.pipeline.shards import Shard, Workers, local_workers
 from scoreguard.pipeline.survey import Survey
 from scoreguard.terminal import progress
+from scoreguard.views import LIBRARY
 
-_HARMLESS_SHARES = {"noise": 1.0, "jpeg": 0.3, "resize": 0.2}
+_HARMLESS_SHARES = {"noise": 1.0, "jpeg": 0.5, "resize": 0.2}
 _FEWEST_PER_PART = 40
 """Every attack gets this many images of a part, if it has them, whatever its share."""
 
@@ -44,12 +45,19 @@ class Generation:
     workers: Workers
     seed: int
     show: bool
+    as_in_paper: bool = False
+    """Attack the misclassified images too, and make no harmless changes."""
 
     def claim(
         self, classifier: Classifier, wanted: Sequence[Recipe] | None, **settings: Any
     ) -> None:
         """Tie the run folder to everything that its shards depend on."""
-        data = [self.survey.rows, self.survey.digests, self.survey.thumbnails, self.survey.labels]
+        data: list[NDArray[Any]] = [
+            self.survey.rows,
+            self.survey.digests,
+            self.survey.thumbnails,
+            self.survey.labels,
+        ]
         data += [self.own.survey.digests, self.own.success] if self.own else []
         self.folder.claim(
             {
@@ -83,8 +91,8 @@ class Generation:
         """`wanted`, or else the default mixture, tuned to the model on images of `part`."""
 
         def tune() -> list[dict[str, Any]]:
-            is_small = self.runner.frame.height * self.runner.frame.width <= 96 * 96
-            sample = self.sample(part, (96 if wanted is None else 400) // (1 if is_small else 4))
+            count = 96 if wanted is None else min(max(len(self.survey) // 5, 96), 400)
+            sample = self.sample(part, count // (1 if self._is_small else 4))
             found = (
                 mixture.default_mixture(sample, self.seed)
                 if wanted is None
@@ -119,13 +127,39 @@ class Generation:
                 self.folder.store(shard.key, table)
                 tables[shard.key] = table
                 advance(shard.cost)
-        done = [(shard, table) for shard in shards if (table := tables[shard.key]) is not None]
-        return ScoreTable.join(
+        done = [(shard, made) for shard in shards if (made := tables[shard.key]) is not None]
+        joined = ScoreTable.join(
             [
                 self.own.annotate(table, shard.rows) if self.own and shard.name == OWN else table
                 for shard, table in done
             ]
         )
+        settings = {recipe.name: recipe.attack.settings() for recipe in recipes}
+        return replace(joined, info={"views": list(views), "attacks": settings})
+
+    def table_with_views(self, recipes: Sequence[Recipe], views: int | Sequence[str]) -> ScoreTable:
+        """The table under the named views, or under the best `views` of the library.
+
+        Only some of the fitting images are scored under every candidate.
+        """
+        if not isinstance(views, int) or views == 0:
+            return self.table("Attacking", recipes, () if isinstance(views, int) else views)
+        frame, own = self.runner.frame, self.own
+        candidates = [name for name in LIBRARY if frame.channels > 1 or name != "reverse-colour"]
+        most = 600 if self._is_small else 120
+        rng = np.random.default_rng(self.seed)
+        trial = rng.permutation(self.survey.rows[self.parts == FIT])[:most]
+        if own:  # These may be few, and need not come from the clean images.
+            trial = np.union1d(trial, rng.permutation(own.sources[own.parts == FIT])[:most])
+        first = self.table("Trying views", recipes, candidates, lambda rows: np.isin(rows, trial))
+        positions = self.folder.remembered("views", lambda: choose_views(first, views, self.seed))
+        chosen = [candidates[position] for position in positions]
+        rest = self.table("Attacking", recipes, chosen, lambda rows: ~np.isin(rows, trial))
+        return replace(ScoreTable.join([first.with_views(positions), rest]), info=rest.info)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.runner.frame.height * self.runner.frame.width <= 96 * 96
 
     def _images(self, shard: Shard) -> ImageSet:
         return self.own.survey.images if self.own and shard.name == OWN else self.survey.images
@@ -139,11 +173,12 @@ class Generation:
     ) -> Iterator[Shard]:
         seen, everyone = self.survey, np.ones(len(self.survey), dtype=bool)
         plan = [(CLEAN, None, everyone)]
-        for kind in harmless.KINDS:
+        for kind in () if self.as_in_paper else harmless.KINDS:
             shares = {FIT: _HARMLESS_SHARES[kind], TEST: 1.0} if fit_harmless else {TEST: 1.0}
             plan.append((HARMLESS + kind, None, self._draw(kind, everyone, shares)))
+        eligible = everyone if self.as_in_paper else seen.correct
         attacked = [
-            (r.name, r.attack, self._draw(r.name, seen.correct, {FIT: r.share, TEST: r.share}))
+            (r.name, r.attack, self._draw(r.name, eligible, {FIT: r.share, TEST: r.share}))
             for r in recipes
         ]
         whole = [
@@ -165,10 +200,7 @@ class Generation:
         for shard, chosen in whole:
             rows = np.flatnonzero(chosen & among(shard.sources))
             for part in np.array_split(rows, math.ceil(len(rows) / size)) if len(rows) else ():
-                yield replace(
-                    shard,
-                    **{k: v[part] for k, v in vars(shard).items() if isinstance(v, np.ndarray)},
-                )
+                yield shard.select(part)
 
     def _draw(
         self, name: str, eligible: NDArray[np.bool_], shares: dict[str, float]

@@ -41,7 +41,8 @@ class Guard:
         """Join a detector to `model`, with the saved preprocessing, if it is the right model."""
         if (saved := detector.info.get("model")) is None:
             raise InputError(
-                "this detector was fitted on scores alone, so it checks scores (--scores), not images"
+                "this detector was fitted on scores alone, "
+                "so it checks scores (--scores), not images"
             )
         if unknown := set(detector.info["views"]) - set(LIBRARY):
             raise DetectorFileError(

@@ -131,7 +131,7 @@ def tuned(recipes: Sequence[Recipe], sample: Sample) -> list[Recipe]:
 def default_mixture(sample: Sample, seed: int) -> list[Recipe]:
     """Weak and strong, one-step and iterative, minimal and confident: each in its cheapest form.
 
-    One-step attacks are both the cheapest to make and the hardest to catch, so they get most images.
+    One-step attacks are the cheapest to make and the hardest to catch, so they get most images.
     """
     if not sample.runner.has_gradients:
         return [

@@ -35,6 +35,9 @@ class Shard:
     views: tuple[str, ...]
     seed: int
 
+    def select(self, rows: NDArray[np.int64]) -> "Shard":
+        return Shard(*(v[rows] if isinstance(v, np.ndarray) else v for v in vars(self).values()))  # type: ignore[arg-type]
+
     @property
     def key(self) -> str:
         values = [v.tolist() if isinstance(v, np.ndarray) else v for v in vars(self).values()]

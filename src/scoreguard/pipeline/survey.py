@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +60,9 @@ class Survey:
             return self
         if not kept.any():
             raise InputError(f"all of these images {why}; use new ones")
-        arrays = {k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        arrays: dict[str, Any] = {
+            k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)
+        }
         return replace(
             self, **arrays, notices=(*self.notices, f"Left out {(~kept).sum()} images that {why}.")
         )
@@ -131,14 +134,18 @@ def survey_clean(
     """A survey that also checks the model against the labels."""
     seen = survey(images, runner, class_names, use_labels=use_labels, show=show)
     accuracy, chance = seen.accuracy, 1 / runner.classes
-    if accuracy is not None and len(seen) >= 20:
-        if accuracy < min(chance + 0.2 * (1 - chance), 20 * chance) or _has_swapped_classes(seen):
-            raise InputError(
-                f"the model's accuracy on these images is {accuracy:.1%} (chance is {chance:.1%}), or "
-                "whole classes are swapped. Likely causes: the class order is not the model's "
-                "(--class-names, or --no-labels), missing normalisation (--mean, --std), the wrong "
-                "input size (--size), or untrained weights (--weights)"
-            )
+    near_chance = min(chance + 0.2 * (1 - chance), 20 * chance)
+    if (
+        accuracy is not None
+        and len(seen) >= 20
+        and (accuracy < near_chance or _has_swapped_classes(seen))
+    ):
+        raise InputError(
+            f"the model's accuracy on these images is {accuracy:.1%} (chance is {chance:.1%}), "
+            "or whole classes are swapped. Likely causes: the class order is not the model's "
+            "(--class-names, or --no-labels), missing normalisation (--mean, --std), the wrong "
+            "input size (--size), or untrained weights (--weights)"
+        )
     if images.split in ("train", "training"):
         reason = "they come from a split named 'train'"
     elif accuracy is not None and accuracy >= 0.995 and len(seen) >= 100:

@@ -26,7 +26,7 @@ class Example:
         change = 0.5 + (self.attacked - self.original) / (2 * max(self.largest_change, 1e-9))
         shown = (
             pixels[: 3 if len(pixels) >= 3 else 1]
-            for pixels in (self.original, change, self.attacked)
+            for pixels in (self.original, change.astype(np.float32), self.attacked)
         )
         return [data_uri(encode(pixels), "image/png") for pixels in shown]
 

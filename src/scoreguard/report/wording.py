@@ -45,9 +45,9 @@ def summary(metrics: dict[str, Any]) -> list[str]:
         return title.ljust(width) + "".join(cell.rjust(9) for cell in cells)
 
     lines = [
-        f"Method {metrics['method']} caught {percent(own['detection_rate'])} of successful attacks, "
-        f"with {percent(own['false_alarm_rate'], 1)} false alarms (asked for: {100 * metrics['fpr']:g}%) "
-        f"on {metrics['images']['test']} held-out images.",
+        f"Method {metrics['method']} caught {percent(own['detection_rate'])} of successful "
+        f"attacks, with {percent(own['false_alarm_rate'], 1)} false alarms "
+        f"(asked for: {100 * metrics['fpr']:g}%) on {metrics['images']['test']} held-out images.",
         "",
         row("caught", list(methods)),
         *(

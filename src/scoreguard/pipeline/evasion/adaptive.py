@@ -71,7 +71,7 @@ def follow(
     steps: int,
     pace: float,
 ) -> Tensor:
-    """Signed steps with momentum, the first `pace` times epsilon long. Returns each image's best."""
+    """Signed steps with momentum, the first `pace` times epsilon long. Keeps each image's best."""
     originals, epsilon = victims.originals, victims.epsilon
     latent, momentum, best = start.clone(), torch.zeros_like(start), start.clone()
     least = torch.full_like(length(start), torch.inf)

@@ -1,0 +1,77 @@
+"""Checking concurrent requests' images together, on one thread beside the event loop."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from scoreguard.data.image_set import ImageSet
+from scoreguard.detection.verdicts import Verdicts
+from scoreguard.pipeline.guard import Guard
+
+
+@dataclass
+class _Job:
+    images: ImageSet
+    answer: asyncio.Future[Verdicts]
+    parts: list[Verdicts] = field(default_factory=list)
+    taken: int = 0
+
+
+_Share = tuple[_Job, range]
+
+
+class Batcher:
+    """Nothing waits for a batch to fill: each holds what arrived while the last one ran."""
+
+    def __init__(self, guard: Guard, max_batch: int) -> None:
+        self._guard, self._max_batch = guard, max_batch
+        self._waiting: deque[_Job] = deque()
+        self._worker: asyncio.Task[None] | None = None
+        self.batches = 0
+
+    async def check(self, images: ImageSet) -> Verdicts:
+        job = _Job(images, asyncio.get_running_loop().create_future())
+        self._waiting.append(job)
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        return await job.answer
+
+    async def _work(self) -> None:
+        while shares := self._next_batch():
+            results = await asyncio.to_thread(self._judge, shares)
+            self.batches += 1
+            for (job, _), result in zip(shares, results, strict=True):
+                if job.answer.done():
+                    continue
+                if isinstance(result, Exception):
+                    job.answer.set_exception(result)
+                    continue
+                job.parts.append(result)
+                if job.taken == len(job.images):
+                    job.answer.set_result(Verdicts.join(job.parts))
+                else:  # To the back, so that one large request does not hold up the small ones.
+                    self._waiting.append(job)
+
+    def _next_batch(self) -> list[_Share]:
+        shares, room = [], self._max_batch
+        while self._waiting and room:
+            if (job := self._waiting.popleft()).answer.done():
+                continue  # Its client has gone.
+            rows = range(job.taken, min(job.taken + room, len(job.images)))
+            job.taken, room = rows.stop, room - len(rows)
+            shares.append((job, rows))
+        return shares
+
+    def _judge(self, shares: list[_Share]) -> list[Verdicts | Exception]:
+        try:
+            read = [job.images.read(rows, self._guard.runner.frame) for job, rows in shares]
+            verdicts = self._guard.check_pixels(
+                np.concatenate([batch.pixels for batch in read]),
+                errors=[error for batch in read for error in batch.errors],
+            )
+        except Exception as error:  # Only the request that caused it may fail.
+            return [error] if len(shares) == 1 else [self._judge([share])[0] for share in shares]
+        ends = np.cumsum([len(rows) for _, rows in shares]).tolist()
+        return [verdicts[start:end] for start, end in zip([0, *ends], ends, strict=False)]

@@ -1,0 +1,123 @@
+"""What every request passes first: the token, the limits, and reading the body."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from scoreguard.deploy.monitoring import Monitor
+
+BODY_SECONDS = 30
+"""How long a client may take to send its body, since it holds a place in the queue meanwhile."""
+_LARGEST_BODIES_AT_ONCE = 16
+
+
+def error_response(
+    status: int, message: str, headers: Mapping[str, str] | None = None
+) -> JSONResponse:
+    return JSONResponse({"error": message.encode(errors="replace").decode()}, status, headers)
+
+
+@dataclass(eq=False)
+class Gate:
+    app: ASGIApp
+    monitor: Monitor
+    token: str | None
+    max_queue: int
+    max_body_bytes: int
+    requests: int = 0
+    held_bytes: int = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        began, headers = time.perf_counter(), Headers(scope=scope)
+
+        async def counted(message: Message) -> None:
+            if message["type"] == "http.response.start" and scope["method"] == "POST":
+                self.monitor.answered(message["status"], time.perf_counter() - began)
+            await send(message)
+
+        try:
+            if not scope["path"].startswith("/v2/health/"):
+                self._require_token(headers.get("authorization", ""))
+            if scope["method"] == "POST":
+                await self._admit(scope, headers, receive, counted)
+            else:
+                await self.app(scope, receive, send)
+        except HTTPException as refusal:
+            response = error_response(refusal.status_code, refusal.detail, refusal.headers)
+            await response(scope, receive, counted)
+        return None
+
+    def _require_token(self, authorization: str) -> None:
+        scheme, _, given = authorization.encode("latin-1").partition(b" ")
+        if self.token and not (
+            scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self.token.encode())
+        ):
+            raise HTTPException(
+                401, "a valid bearer token is needed", {"WWW-Authenticate": "Bearer"}
+            )
+
+    async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        self._require_size(int(headers.get("content-length", 0)))
+        if headers.get("content-encoding", "identity") != "identity":
+            raise HTTPException(415, "compressed bodies are not accepted")
+        if self.requests >= self.max_queue:
+            raise _busy()
+        body = bytearray()
+        self.requests += 1
+        try:
+            if await self._read(receive, body):
+                await self._answer(scope, body, receive, send)
+        finally:
+            self.requests -= 1
+            self.held_bytes -= len(body)
+
+    async def _read(self, receive: Receive, body: bytearray) -> bool:
+        """Fill `body`. False if the client left first."""
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while (message := await receive())["type"] == "http.request":
+                    body += message["body"]
+                    self.held_bytes += len(message["body"])
+                    self._require_size(len(body))
+                    if self.held_bytes > _LARGEST_BODIES_AT_ONCE * self.max_body_bytes:
+                        raise _busy()
+                    if not message.get("more_body"):
+                        return True
+        except TimeoutError:
+            raise HTTPException(
+                408, f"the body took over {BODY_SECONDS} s to arrive", {"Connection": "close"}
+            ) from None
+        return False
+
+    async def _answer(self, scope: Scope, body: bytearray, receive: Receive, send: Send) -> None:
+        """Run the route, and drop its work if the client leaves."""
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": bytes(body), "more_body": False}
+
+        route = asyncio.ensure_future(self.app(scope, replay, send))
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([route, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if route.done():
+                route.result()
+        finally:
+            route.cancel()
+            leaving.cancel()
+
+    def _require_size(self, size: int) -> None:
+        if size > self.max_body_bytes:
+            raise HTTPException(413, f"the body is over the limit of {self.max_body_bytes:,} bytes")
+
+
+def _busy() -> HTTPException:
+    return HTTPException(503, "the queue is full; try again", {"Retry-After": "1"})

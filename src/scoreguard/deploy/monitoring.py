@@ -1,0 +1,44 @@
+"""The server's Prometheus metrics."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from scoreguard.detection.verdicts import Verdicts
+
+_RECENT_IMAGES = 1000
+
+
+class Monitor:
+    def __init__(self, fpr: float, batches: Callable[[], float]) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._recent: deque[bool] = deque(maxlen=_RECENT_IMAGES)
+        images = Counter("scoreguard_images", "Images checked", ["verdict"], registry=registry)
+        self._images = {name: images.labels(name) for name in ("clean", "flagged", "error")}
+        self._requests = Counter(
+            "scoreguard_requests", "POST requests answered", ["status"], registry=registry
+        )
+        self._seconds = Histogram("scoreguard_request_seconds", "Time to answer", registry=registry)
+        gauges: dict[tuple[str, str], Callable[[], float]] = {
+            ("flagged_share", f"Flagged, of the last {_RECENT_IMAGES} images judged"): self._share,
+            ("calibrated_rate", "The share of clean images that is flagged by design"): lambda: fpr,
+            ("batches", "Batches run since the start"): batches,
+        }
+        for (name, meaning), value in gauges.items():
+            Gauge(f"scoreguard_{name}", meaning, registry=registry).set_function(value)
+
+    def judged(self, verdicts: Verdicts) -> None:
+        for flagged, error in zip(verdicts.flagged.tolist(), verdicts.error, strict=True):
+            self._images["error" if error else "flagged" if flagged else "clean"].inc()
+            if not error:
+                self._recent.append(flagged)
+
+    def answered(self, status: int, seconds: float) -> None:
+        self._requests.labels(status).inc()
+        self._seconds.observe(seconds)
+
+    def _share(self) -> float:
+        return sum(self._recent) / len(self._recent) if self._recent else math.nan

@@ -1,0 +1,63 @@
+"""The measured tables as Markdown, with the published figures beside them."""
+
+from collections.abc import Sequence
+from statistics import mean
+from typing import Any
+
+from scoreguard.detection.features import METHODS
+from scoreguard.paper import published
+from scoreguard.report.wording import interval, settings
+
+
+def markdown(result: dict[str, Any]) -> str:
+    networks = result["networks"]
+    sections = [
+        "Rates are in percent, with 95% intervals in brackets.",
+        "### Table 1: attacks",
+        _attacks(networks),
+    ]
+    for title, rows in (("2: one attack", published.ATTACKS), ("3: two attacks", published.PAIRS)):
+        for figure, name in (("accuracy", "accuracy"), ("f1", "F1")):
+            sections += [f"### Table {title}, {name}", _detection(networks, rows, figure)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _attacks(networks: dict[str, Any]) -> str:
+    lines = []
+    for name, found in networks.items():
+        title, clean = published.NETWORKS[name], published.CLEAN_ACCURACY[name]
+        lines.append([title, "None", "", "", f"{100 * found['accuracy']:.2f}", clean, "", ""])
+        for attack, facts in found["attacks"].items():
+            accuracy, norm = published.ATTACK_RESULTS[name, attack]
+            cells = [
+                settings(facts["settings"]),
+                facts["accuracy"]["count"],
+                _cell(facts["success"]),
+            ]
+            cells += [_cell(facts["accuracy"]), accuracy, f"{facts['mean_l2']:.4f}", norm]
+            lines.append([title, *cells])
+    header = ["Network", "Attack", "Images", "Success", "Accuracy", "Published", "Mean L2"]
+    return _table([*header, "Published"], lines)
+
+
+def _detection(networks: dict[str, Any], rows: Sequence[str], figure: str) -> str:
+    lines, values = [], []
+    for name, found in networks.items():
+        for row in rows:
+            measured = [found["detection"][row][method][figure] for method in METHODS]
+            printed = published.DETECTION[name, row][2 * (figure == "f1") :][:2]
+            values.append([*printed, *(100 * each["rate"] for each in measured)])
+            cells = [*(f"{value:.2f}" for value in printed), *map(_cell, measured)]
+            lines.append([published.NETWORKS[name], row, *cells])
+    lines.append(["Mean", "", *(f"{mean(column):.1f}" for column in zip(*values, strict=True))])
+    header = ["Network", "Attack", "Published margin", "Published SVM"]
+    return _table([*header, *(f"`{method}`" for method in METHODS)], lines)
+
+
+def _cell(rate: dict[str, Any]) -> str:
+    return "n/a" if rate["rate"] is None else f"{100 * rate['rate']:.1f} ({interval(rate)})"
+
+
+def _table(header: Sequence[str], lines: Sequence[Sequence[Any]]) -> str:
+    rows = [header, ["---"] * len(header), *lines]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)

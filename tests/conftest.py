@@ -1,0 +1,71 @@
+from types import SimpleNamespace
+
+import material
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import scoreguard
+from scoreguard.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """The digits model as a user's model file, and images for it."""
+    import torch
+
+    folder = tmp_path_factory.mktemp("files")
+    torch.save(material.network(), folder / "network.pt")
+    (folder / "model.py").write_text(
+        "import pathlib, torch\n"
+        "CLASSES = 'zero one two three four five six seven eight nine'.split()\n"
+        "def build():\n"
+        "    path = pathlib.Path(__file__).with_name('network.pt')\n"
+        "    return torch.load(path, weights_only=False)\n"
+    )
+    images, labels = material.digits()
+    np.savez(folder / "fit.npz", images=images[:600], labels=labels[:600])
+    np.savez(folder / "new.npz", images=images[600:], labels=labels[600:])
+    return SimpleNamespace(
+        model=f"{folder}/model.py:build", fit=folder / "fit.npz", new=folder / "new.npz"
+    )
+
+
+@pytest.fixture(scope="session")
+def run(files, tmp_path_factory):
+    """The folder of a default fit on the first 600 digits."""
+    out = tmp_path_factory.mktemp("run")
+    scoreguard.fit(files.model, files.fit, out=out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def guard(run, files):
+    return scoreguard.load(run / "detector.safetensors", files.model)
+
+
+@pytest.fixture(scope="session")
+def mixed():
+    """Forty clean and then forty attacked images, which `guard` has not seen."""
+    images, labels = (part[600:700] for part in material.digits())
+    result = scoreguard.attacks.DDN(steps=12)(material.network(), images, labels)
+    return np.concatenate([images[:40], result.images[result.success][:40]])
+
+
+@pytest.fixture(scope="session")
+def detector():
+    return scoreguard.Detector.fit(*material.scores(400))
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return call

@@ -1,0 +1,74 @@
+"""What many tests are built from. It doubles as a user's model file."""
+
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SHARED = Path(os.environ.get("SCOREGUARD_SHARED", ROOT.parent / "shared"))
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"no CIFAR-10 models in {SHARED}")
+
+
+@cache
+def digits():
+    """Images and labels that `network` was not trained on."""
+    from scoreguard.pipeline import demo
+
+    return tuple(part[demo.TRAINING_IMAGES :] for part in demo.digits())
+
+
+def network(seed=0):
+    import copy
+
+    return copy.deepcopy(_trained(seed))
+
+
+@cache
+def _trained(seed):
+    from scoreguard.pipeline import demo
+
+    return demo.train_network(*(part[: demo.TRAINING_IMAGES] for part in demo.digits()), seed)
+
+
+def logits_of(model, images):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.as_tensor(images)).numpy()
+
+
+def scores(count, seed=0, classes=10):
+    """Clean logits with a clear winner, and attacked logits that are mostly near a tie."""
+    rng = np.random.default_rng(seed)
+    clean, attacked = rng.normal(size=(2, count, classes))
+    clean[np.arange(count), rng.integers(classes, size=count)] += rng.normal(8, 2, count)
+    first = rng.integers(classes, size=count)
+    attacked[np.arange(count), first] += rng.normal(5, 1, count)
+    attacked[np.arange(count), (first + 1) % classes] += rng.normal(4, 1, count)
+    return clean, attacked
+
+
+def write_pngs(folder, images, names=None):
+    from scoreguard.data.decode import encode
+
+    for name, image in zip(names or range(len(images)), images, strict=True):
+        path = folder / (name if names else f"{name:04d}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encode(image))
+    return folder
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "scoreguard", *map(str, arguments)]
+
+
+def python(code, *arguments, **options):
+    words = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(words, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

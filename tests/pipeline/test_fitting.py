@@ -1,0 +1,130 @@
+import json
+
+import material
+import numpy as np
+import pytest
+
+import scoreguard
+from scoreguard import attacks
+from scoreguard.detection.table import ScoreTable
+from scoreguard.errors import InputError
+
+IMAGES, LABELS = material.digits()
+QUICK = {"attacks": "fgsm", "views": 0, "audit": False}
+
+
+def table_of(out, *arguments, **options):
+    guard = scoreguard.fit(*arguments, out=out, **{**QUICK, **options})
+    return guard, ScoreTable.read(out / "scores.parquet")
+
+
+def test_views_catches_far_more_than_the_papers_methods(run):
+    metrics = json.loads((run / "metrics.json").read_text())
+    rates = {name: method["detection_rate"]["rate"] for name, method in metrics["methods"].items()}
+    assert rates["views"] > 0.9
+    assert rates["views"] > max(rates["paper"], rates["margin"]) + 0.2
+    assert 1 <= len(metrics["views"]) <= 4
+    assert metrics["audit"]["budgets"][-1]["evasion_rate"] > 0.5
+
+
+def test_no_source_image_is_in_two_parts_and_wrong_images_are_never_successes(run):
+    table = ScoreTable.read(run / "scores.parquet")
+    assert len(set(zip(table.source, table.part, strict=True))) == table.is_clean.sum() == 600
+    assert table.is_clean[table.part == "calibration"].all()
+    misled = table.logits[:, 0].argmax(axis=1) != table.label
+    wrong = table.source[table.is_clean & misled]
+    assert len(wrong)
+    assert not np.isin(table.source[table.is_attacked & table.success], wrong).any()
+    np.testing.assert_array_equal(table.success[table.is_attacked], misled[table.is_attacked])
+
+
+def test_failed_attacks_are_reported_and_left_out_of_fitting(run, guard):
+    table = ScoreTable.read(run / "scores.parquet")
+    rows = table.attack == "fgsm-weak"
+    reported = json.loads((run / "metrics.json").read_text())["attacks"]["fgsm-weak"]["yield"]
+    assert 0.3 < reported["rate"] == table.success[rows].mean() < 0.7
+    refitted = scoreguard.Detector.from_table(table[table.success], "views", 0.05, 0)
+    np.testing.assert_allclose(refitted.calibration, guard.detector.calibration, atol=1e-4)
+
+
+def test_duplicates_are_kept_once(tmp_path):
+    guard, table = table_of(
+        tmp_path, material.network(), np.concatenate([IMAGES[:80], IMAGES[:50]])
+    )
+    assert sorted(table.source[table.is_clean]) == list(range(80))
+    assert guard.metrics["notices"] == ["Left out 50 exact duplicates."]
+
+
+def test_without_labels_the_predictions_stand_in(tmp_path):
+    _, table = table_of(tmp_path, material.network(), IMAGES[:80])
+    predicted = material.logits_of(material.network(), IMAGES[:80]).argmax(axis=1)
+    np.testing.assert_array_equal(table.label[table.is_clean], predicted)
+
+
+def test_class_folders_are_matched_by_the_models_names_or_stop_the_run(tmp_path, files):
+    words = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    names = [f"{words[label]}/{i}.png" for i, label in enumerate(LABELS[:100])]
+    folder = material.write_pngs(tmp_path, IMAGES[:100], names)
+    assert scoreguard.fit(files.model, folder, **QUICK).metrics["model"]["accuracy"] > 0.9
+    with pytest.raises(InputError, match="class order is not the model's"):
+        scoreguard.fit(material.network(), folder, **QUICK)
+
+
+def test_too_few_images_are_refused_before_the_model_runs():
+    with pytest.raises(InputError, match=r"at least 198 .* there are 150"):
+        scoreguard.fit(lambda images: pytest.fail("the model ran"), IMAGES[:150], fpr=0.01)
+
+
+def test_the_classifiers_training_images_get_a_notice(tmp_path):
+    from scoreguard.pipeline.demo import digits
+
+    table_of(tmp_path, material.network(), *(part[:200] for part in digits()))
+    assert "training set" in (tmp_path / "report.html").read_text()
+
+
+def test_own_attacks_share_the_part_of_their_originals(tmp_path):
+    model = material.network()
+    result = attacks.DDN(steps=12)(model, IMAGES[:200], LABELS[:200])
+    order = np.random.default_rng(0).permutation(np.flatnonzero(result.success))
+    guard, table = table_of(
+        tmp_path,
+        model,
+        IMAGES[:200],
+        LABELS[:200],
+        attacks=None,
+        views=1,
+        adversarial=result.images[order],
+    )
+    assert table.attacks() == ["own"]
+    expected = result.logits[table.source[table.is_attacked]]
+    np.testing.assert_allclose(table.logits[table.is_attacked, 0], expected, atol=1e-4)
+    assert len(set(zip(table.source, table.part, strict=True))) == 200
+    assert guard.metrics["methods"]["views"]["detection_rate"]["rate"] > 0.9
+
+
+def test_evaluate_leaves_out_what_the_detector_was_made_from(guard, run):
+    metrics = scoreguard.evaluate(guard, IMAGES[400:800], LABELS[400:800], attacks="cw")
+    table = ScoreTable.read(run / "scores.parquet")
+    unused = table.source[table.is_clean & (table.part == "test") & (table.source >= 400)]
+    rows = [*unused, *range(600, 800)]
+    assert metrics["images"]["test"] == len(rows)
+    assert (
+        metrics["methods"]["views"]["false_alarm_rate"]["rate"]
+        == guard.check(IMAGES[rows]).flagged.mean()
+    )
+    assert metrics["methods"]["views"]["detection_rate"]["rate"] > 0.9
+
+
+def test_calibrate_sets_the_rate_and_keeps_the_scores(guard):
+    renewed = guard.calibrate(IMAGES[600:999], fpr=0.2)
+    assert renewed.check(IMAGES[600:999]).flagged.mean() == pytest.approx(0.2, abs=0.005)
+    np.testing.assert_array_equal(renewed.check(IMAGES[:9]).score, guard.check(IMAGES[:9]).score)
+
+
+def test_a_bad_image_is_flagged_and_spares_the_others(guard):
+    images = IMAGES[600:604].copy()
+    images[1, 0, 3, 3] = np.nan
+    verdicts = guard.check(images)
+    assert (verdicts.flagged[1], verdicts.label[1]) == (True, -1)
+    np.testing.assert_allclose(verdicts.score[2:], guard.check(images[2:]).score, atol=1e-3)
+    assert len(guard.check(images[:0])) == 0

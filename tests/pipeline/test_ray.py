@@ -1,0 +1,75 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import scoreguard
+from scoreguard.detection.table import ScoreTable
+from scoreguard.errors import ScoreguardError
+
+OPTIONS = {"limit": 150, "attacks": "fgsm,ddn:steps=8", "views": ["median"], "audit": False}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
+    nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    nodes.add_node(**node)
+    yield nodes
+    nodes.shutdown()
+
+
+def sabotaged(files, folder, on_worker):
+    """The model, which calls `on_worker` in every pass outside this process."""
+    network, driver = scoreguard.Classifier(files.model).loaded.network.eval(), os.getpid()
+
+    def model(images):
+        if os.getpid() != driver:
+            (folder / ray.get_runtime_context().get_node_id()).touch()
+            on_worker(images)
+        return network(images)
+
+    return model
+
+
+def test_two_nodes_with_a_worker_killed_equal_a_local_run(cluster, files, tmp_path):
+    def die_once(images):
+        if images.requires_grad and len(images) > 20 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    (tmp_path / "nodes").mkdir()
+    model = sabotaged(files, tmp_path / "nodes", die_once)
+    scoreguard.fit(model, files.fit, out=tmp_path / "local", **OPTIONS)
+    scoreguard.fit(model, files.fit, out=tmp_path / "ray", ray=cluster.address, **OPTIONS)
+    assert (tmp_path / "killed").exists()
+    assert len(list((tmp_path / "nodes").iterdir())) == 2
+    local, remote = (ScoreTable.read(tmp_path / run / "scores.parquet") for run in ("local", "ray"))
+    for column in ("source", "attack", "part", "success"):
+        np.testing.assert_array_equal(getattr(local, column), getattr(remote, column))
+    np.testing.assert_allclose(local.logits, remote.logits, atol=1e-3)
+
+
+def test_a_model_file_travels_to_the_workers(cluster, files, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return 9 * x[:, 0, 6:10].mean(2)\n"
+    )
+    model = scoreguard.Classifier(f"{tmp_path}/net.py:Net")
+    (tmp_path / "net.py").unlink()
+    guard = scoreguard.fit(model, files.fit, use_labels=False, ray=cluster.address, **OPTIONS)
+    assert guard.metrics["attacks"]["ddn:steps=8"]["yield"]["rate"] > 0.9
+
+
+def test_a_shard_that_fails_ends_the_run_with_its_cause(cluster, files, tmp_path):
+    def fail(_):
+        raise ValueError("no licence here")
+
+    with pytest.raises(ScoreguardError, match="no licence here"):
+        scoreguard.fit(sabotaged(files, tmp_path, fail), files.fit, ray=cluster.address, **OPTIONS)
