@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import material
@@ -8,6 +9,8 @@ from hypothesis import settings
 import scoreguard
 from scoreguard.cli.main import main
 
+# Keeps the Ray clusters that tests start on loopback.
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

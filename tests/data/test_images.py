@@ -70,7 +70,10 @@ def test_a_shuffling_loader_keeps_images_with_their_labels():
 
 @pytest.mark.parametrize(
     ("images", "cause"),
-    [(PIXELS * 4 - 2, r"from -2 to [12].*before normalisation"), (PIXELS * 255, r"0 to 2\d\d.*divide")],
+    [
+        (PIXELS * 4 - 2, r"from -2 to [12].*before normalisation"),
+        (PIXELS * 255, r"0 to 2\d\d.*divide"),
+    ],
 )
 def test_another_range_is_refused_with_the_fix(images, cause):
     for form in (images, list(images)):

@@ -92,7 +92,7 @@ def test_tritonclient_gets_the_verdicts_of_check(client, guard, mixed, binary):
     names = ("flagged", "logits", "score", "p_value")
     wanted = None if binary else [triton.InferRequestedOutput(name, False) for name in names]
     result = server.infer(
-        "scoreguard", [images], outputs=wanted, request_id="7", headers=AUTHORISED
+        "scoreguard", [images], outputs=wanted, request_id="7", headers={**AUTHORISED}
     )
     assert result.get_response()["id"] == "7"
     for name in names:

@@ -98,7 +98,7 @@ def test_too_few_rows_are_refused_with_the_number_needed(detector):
 
 
 def test_calibrating_restores_the_rate_after_a_drift(detector):
-    drifted = 1.6 * material.scores(4000, seed=2)[0]
+    drifted = material.scores(4000, seed=2)[0] + np.random.default_rng(0).normal(0, 1.5, (4000, 10))
     assert detector.check(drifted[2000:]).flagged.mean() > 0.12
     renewed = detector.calibrate(drifted[:2000])
     assert renewed.check(drifted[2000:]).flagged.mean() == pytest.approx(0.05, abs=0.02)

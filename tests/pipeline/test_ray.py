@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ OPTIONS = {"limit": 150, "attacks": "fgsm,ddn:steps=8", "views": ["median"], "au
 
 @pytest.fixture(scope="module")
 def cluster():
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
     nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
     nodes.add_node(**node)
@@ -73,3 +73,10 @@ def test_a_shard_that_fails_ends_the_run_with_its_cause(cluster, files, tmp_path
 
     with pytest.raises(ScoreguardError, match="no licence here"):
         scoreguard.fit(sabotaged(files, tmp_path, fail), files.fit, ray=cluster.address, **OPTIONS)
+
+
+def test_a_wrong_address_is_refused(files):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(ScoreguardError, match="cannot reach Ray"):
+            scoreguard.fit(files.model, files.fit, ray=f"127.0.0.1:{unused.getsockname()[1]}")

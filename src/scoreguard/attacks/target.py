@@ -52,7 +52,11 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
 def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
     """log((1 - p) / p) of the label. Its gradient points where the cross-entropy's does, but
     does not vanish when the model is sure."""
-    return _wrong(logits, labels).logsumexp(dim=1) - logits.gather(1, labels[:, None])[:, 0]
+    # Scores as close together as cosines were never meant for a softmax at temperature one.
+    spread = (logits.amax(dim=1) - logits.amin(dim=1)).detach()
+    temperature = (spread / 10).where(spread < 0.5, 1).clamp_min(1e-30)
+    wrong = _wrong(logits / temperature[:, None], labels).logsumexp(dim=1) * temperature
+    return wrong - logits.gather(1, labels[:, None])[:, 0]
 
 
 def _wrong(logits: Tensor, labels: Tensor) -> Tensor:

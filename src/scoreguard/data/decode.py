@@ -36,6 +36,8 @@ class Frame:
     width: int
     crop: float | None = None
     interpolation: str = "bilinear"
+    floors_crop: bool = False
+    """Whether an odd margin is rounded down, as in transformers, or as in torchvision."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -135,7 +137,8 @@ def _resized(image: Image.Image, frame: Frame) -> Image.Image:
     # torchvision's Resize and CenterCrop, without scaling the part that is cut away.
     scale = max(int(new / frame.crop) / old for new, old in zip(size, image.size, strict=True))
     width, height = (int(side * scale + 1e-6) for side in image.size)
-    left, top = round((width - frame.width) / 2), round((height - frame.height) / 2)
+    whole = int if frame.floors_crop else round
+    left, top = whole((width - frame.width) / 2), whole((height - frame.height) / 2)
     x, y = image.width / width, image.height / height
     right, bottom = min((left + size[0]) * x, image.width), min((top + size[1]) * y, image.height)
     return image.resize(size, resample, box=(left * x, top * y, right, bottom))

@@ -113,7 +113,9 @@ class Classifier:
         options = [loaded.channels] if loaded.channels else [channels, 1 if channels == 3 else 3]
         failures = []
         for option in options:
-            frame = Frame(option, height, width, loaded.crop, loaded.interpolation)
+            frame = Frame(
+                option, height, width, loaded.crop, loaded.interpolation, loaded.floors_crop
+            )
             if frame in self._runners:
                 return self._runners[frame]
             try:

@@ -61,6 +61,7 @@ def describe_hugging_face(network: Any) -> Loaded:
         size,
         crop=crop,
         interpolation=Image.Resampling(int(processor.resample)).name.lower(),
+        floors_crop=True,
         mean=tuple(processor.image_mean) if processor.do_normalize else None,
         std=tuple(processor.image_std) if processor.do_normalize else None,
         class_names=tuple(names[index] for index in sorted(names)),

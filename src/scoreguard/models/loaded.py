@@ -16,6 +16,7 @@ class Loaded:
     size: tuple[int, int] | None = None
     crop: float | None = None
     interpolation: str = "bilinear"
+    floors_crop: bool = False
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     class_names: tuple[str, ...] | None = None

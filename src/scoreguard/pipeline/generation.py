@@ -46,7 +46,7 @@ class Generation:
     seed: int
     show: bool
     as_in_paper: bool = False
-    """Attack the misclassified images too, and make no harmless changes."""
+    """Attack misclassified images too, count failed attacks, and make no harmless changes."""
 
     def claim(
         self, classifier: Classifier, wanted: Sequence[Recipe] | None, **settings: Any
@@ -152,7 +152,8 @@ class Generation:
         if own:  # These may be few, and need not come from the clean images.
             trial = np.union1d(trial, rng.permutation(own.sources[own.parts == FIT])[:most])
         first = self.table("Trying views", recipes, candidates, lambda rows: np.isin(rows, trial))
-        positions = self.folder.remembered("views", lambda: choose_views(first, views, self.seed))
+        counted = replace(first, success=first.success | self.as_in_paper)
+        positions = self.folder.remembered("views", lambda: choose_views(counted, views, self.seed))
         chosen = [candidates[position] for position in positions]
         rest = self.table("Attacking", recipes, chosen, lambda rows: ~np.isin(rows, trial))
         return replace(ScoreTable.join([first.with_views(positions), rest]), info=rest.info)

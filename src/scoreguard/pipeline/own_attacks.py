@@ -14,7 +14,8 @@ from scoreguard.models.runner import Runner
 from scoreguard.pipeline.survey import Survey, survey
 
 OWN = "own"
-# Averaged over a sixteenth of an image, a perturbation all but cancels; other images differ more.
+# In a thumbnail a perturbation all but cancels, and other images differ more than this. A strong
+# perturbation is allowed more, as long as no second image comes close.
 _SAME_PICTURE = 0.012
 
 
@@ -53,10 +54,12 @@ def read_own_attacks(
     }
     source = replace(source, class_names=clean.images.class_names or source.class_names)
     seen = survey(source, runner, names, use_labels=has_classes, show=show)
-    from sklearn.metrics import pairwise_distances_argmin_min
+    from sklearn.neighbors import NearestNeighbors
 
-    nearest, distance = pairwise_distances_argmin_min(seen.thumbnails, clean.thumbnails)
-    traced = distance <= _SAME_PICTURE * np.sqrt(seen.thumbnails.shape[1])
+    index = NearestNeighbors(n_neighbors=min(2, len(clean)), algorithm="brute")
+    distances, neighbours = index.fit(clean.thumbnails).kneighbors(seen.thumbnails)
+    nearest, same = neighbours[:, 0], _SAME_PICTURE * np.sqrt(seen.thumbnails.shape[1])
+    traced = distances[:, 0] <= np.clip(distances[:, -1] * 2 / 3, same, 5 * same)
     labels = np.where(traced, clean.labels[nearest], seen.labels if seen.is_labelled else -1)
     elsewhere = np.random.default_rng(seed).choice(parts[parts != CALIBRATION], len(seen))
     return OwnAttacks(

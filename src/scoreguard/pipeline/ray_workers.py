@@ -1,6 +1,7 @@
 """Running shards on Ray. Workers get the model and the pixels through Ray's object store."""
 
 import os
+import socket
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -27,13 +28,19 @@ _loaded: dict[str, Runner] = {}
 def ray_workers(classifier: Classifier, runner: Runner, address: str) -> Iterator[Workers]:
     """`address` is "local" to start Ray on this machine, or a cluster's address to join."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if address == "local" or host in ("127.0.0.1", "localhost", "[::1]"):
+        # Otherwise Ray swaps loopback for this machine's outward address, and listens there.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     ray = require("ray", "ray")
     is_ours = not ray.is_initialized()
     if is_ours:
         options = {"include_dashboard": False} if address == "local" else {}
         try:
+            if host:  # Ray itself would try a wrong address for many minutes.
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
             ray.init(address, logging_level="ERROR", log_to_driver=False, **options)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, OverflowError) as error:
             raise ScoreguardError(f"cannot reach Ray at {address} ({describe(error)})") from error
     try:
         resources = ray.cluster_resources()

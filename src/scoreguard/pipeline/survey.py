@@ -77,7 +77,7 @@ def survey(
     show: bool = True,
 ) -> Survey:
     digests = np.zeros(len(images), dtype=np.uint64)
-    thumbnails = np.zeros((len(images), 16 * runner.frame.channels), dtype=np.float32)
+    thumbnails = np.zeros((len(images), 64 * runner.frame.channels), dtype=np.float32)
     predicted, margins = (
         np.zeros(len(images), dtype=np.int64),
         np.zeros(len(images), dtype=np.float32),
@@ -90,7 +90,7 @@ def survey(
             logits = runner.scores(pixels.to(runner.device)).cpu()
             top = logits.topk(2).values
             digests[batch.indices] = [_digest(image) for image in pixels.numpy()]
-            thumbnails[batch.indices] = F.adaptive_avg_pool2d(pixels, 4).flatten(1).numpy()
+            thumbnails[batch.indices] = F.adaptive_avg_pool2d(pixels, 8).flatten(1).numpy()
             predicted[batch.indices] = logits.argmax(dim=1).numpy()
             margins[batch.indices] = (top[:, 0] - top[:, 1]).numpy()
             labels += batch.labels
