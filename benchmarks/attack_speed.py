@@ -12,9 +12,9 @@ from scoreguard import Classifier, attacks
 from scoreguard.models.context import choose_device
 
 # Images for: few, many, Carlini-Wagner, Boundary. The peers' long attacks set the limits.
-SIZES = {"resnet20": (8, 128, 24, 16), "resnet18": (8, 128, 6, 0), "imagenet": (2, 12, 0, 0)}
+SIZES = {"resnet20": (8, 128, 24, 16), "resnet18": (8, 64, 6, 0), "imagenet": (2, 6, 0, 0)}
 RADIUS = {"resnet20": 0.25, "resnet18": 0.5, "imagenet": 0.5}
-STEPS = 10
+STEPS = 20
 
 
 class Arena:
@@ -24,21 +24,21 @@ class Arena:
         self.name, self.rows, self.calls = name, [], [0]
         device, calls = choose_device(None), self.calls
         self.model = material.module(name).to(device)
-        self.model.register_forward_hook(
+        self.model[0].register_forward_hook(
             lambda _, x, __: calls.__setitem__(0, calls[0] + len(x[0]))
         )
         rows = range(0, 1000, 40) if name == "imagenet" else material.HELD_OUT[:200]
         images, labels = (part.to(device) for part in material.tensors(name, rows))
         correct = self.model(images).argmax(dim=1) == labels
         self.images, self.labels = images[correct], labels[correct]
-        sizes = (2, 4, 12) if name == "imagenet" else (32, 64, 128)
+        sizes = (2, 3, 6) if name == "imagenet" else (32, 64, 128)
         self.batch_size = max(sizes, key=self._gradients_per_second)
         self.classifier, seconds = material.timed(self._set_up)
         print(f"\n{name}: peers' batch size {self.batch_size}; our one-off set-up {seconds:.1f} s")
 
     def _set_up(self):
         classifier = Classifier(self.model)
-        attacks.FGSM()(classifier, self.images[:2], progress=False)
+        attacks.PGD(steps=1)(classifier, self.images[:2], progress=False)
         return classifier
 
     def _gradients_per_second(self, size):
@@ -143,8 +143,8 @@ def boundary(arena, count):
     """Lengthen our attacks until they match the norm of Foolbox's 5,000 steps."""
     (peer,) = arena.peers("Boundary", peer_attacks.boundary(arena.model, 5000), count)
     for make, lengths in [
-        (attacks.Boundary, (600, 900, 1300, 2000, 3000, 5000)),
-        (attacks.HopSkipJump, (9, 12, 16, 22, 30, 50)),
+        (attacks.Boundary, (1000, 1200, 1500, 2000, 3000, 5000)),
+        (attacks.HopSkipJump, (12, 13, 14, 15, 16, 18, 22, 30, 50)),
     ]:
         for steps in lengths:
             attack = arena.ours(make(steps=steps, quantize=False))

@@ -67,7 +67,7 @@ def reverse_detail(images: Tensor, levels: float, gain: float) -> Tensor:
     stride = 1 if height * width <= 64 * 64 else 2
     padded = F.pad(images, (3,) * 4, mode="replicate").contiguous(memory_format=torch.channels_last)
     scaled = F.conv2d(padded, basis * (255 / levels), stride=stride)
-    faint = scaled / (1 + scaled * scaled).square()
+    faint = scaled.square().add_(1).pow_(-2).mul_(scaled)  # In place, since these are large.
     detail = F.conv_transpose2d(
         faint, basis * (gain * levels / 255 * stride**2 / 16), stride=stride
     )

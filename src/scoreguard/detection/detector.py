@@ -85,7 +85,8 @@ class Detector:
             table = replace(table.with_views([]), info={**table.info, "views": []})
         features, rule = train(table[table.part == FIT], method, seed, C=C, gamma=gamma)
         _, passes, classes = table.logits.shape
-        fitted = Detector(method, fpr, classes, passes, features, rule, np.zeros(0), table.info)
+        info = {"output": "logits", "outputs": classes, **table.info}
+        fitted = Detector(method, fpr, classes, passes, features, rule, np.zeros(0), info)
         return fitted.calibrated_on(table.logits[(table.part == CALIBRATION) & table.is_clean], fpr)
 
     def check(self, scores: Any, fpr: float | None = None) -> Verdicts:

@@ -155,7 +155,7 @@ class Runner:
         except RuntimeError:
             return exact
         is_close = error <= 0.1 * exact(self._examples).std(dim=1).max()
-        return rough if likeness.median() > 0.9 and is_close else exact
+        return rough if likeness.median() > 0.85 and is_close else exact
 
     def _as_logits(self, graph: Forward) -> Forward:
         if self.output == "probabilities":
@@ -167,7 +167,10 @@ class Runner:
         return lambda images: to_logits(graph(images), self.output)
 
     def _sample(self, forward: Forward) -> Tensor:
-        _, gradient = _gradient(forward, self._examples, lambda z: z.amax(dim=1) - z.mean(dim=1))
+        # With a little texture, since in smooth images rounding decides the ties in max-pooling.
+        grain = torch.randn(self._examples.shape, generator=torch.Generator().manual_seed(0))
+        images = (self._examples + 0.02 * grain.to(self.device)).clamp(0, 1)
+        _, gradient = _gradient(forward, images, lambda z: z.amax(dim=1) - z.mean(dim=1))
         return gradient.flatten(1).nan_to_num(0, 0, 0)
 
     def _quickest(self, graph: Adapter) -> Adapter:

@@ -1,0 +1,40 @@
+"""The full audit of each method: python benchmarks/evasion.py [MODEL ...]"""
+
+import sys
+from dataclasses import replace
+
+import material
+
+import scoreguard
+from scoreguard.detection.table import ScoreTable
+from scoreguard.report.wording import audit_summary
+
+IMAGES = 40
+
+
+def guards(run, model):
+    """A guard for each method, from one run's score table."""
+    guard = scoreguard.load(run / "detector.safetensors", model)
+    table = ScoreTable.read(run / "scores.parquet")
+    return {
+        method: replace(guard, detector=scoreguard.Detector.from_table(table, method, 0.05, 0))
+        for method in ("margin", "paper", "views")
+    }
+
+
+for name in sys.argv[1:] or ("resnet20", "resnet18"):
+    model, own = (
+        scoreguard.Classifier(material.model_name(name)),
+        material.WORK / f"attacker-{name}",
+    )
+    if not (own / "detector.safetensors").exists():
+        scoreguard.fit(model, material.archive(range(4000, 4500)), seed=1, audit=False, out=own)
+    copies = guards(own, model)
+    for method, guard in guards(material.default_fit(name), model).items():
+        images = material.archive(material.HELD_OUT)
+        result = scoreguard.audit(
+            guard, images, limit=IMAGES, attacker_guard=copies[method], progress=False
+        )
+        print(name, method, "median L2", result["median_l2"], result["first_evaded_by"])
+        print(*audit_summary(result), sep="\n", flush=True)
+        material.record(f"evasion-{name}-{method}", result)
