@@ -1,7 +1,11 @@
-"""Ours and the peers' detectors on the standard suite: python benchmarks/detection.py [MODEL]"""
+"""Our detectors and the peers' on the standard suite.
+
+python benchmarks/detection.py [--ours | --peers] [MODEL ...]
+"""
 
 import sys
 import warnings
+from functools import cached_property
 
 import material
 import numpy as np
@@ -39,11 +43,14 @@ class Trial:
         for kind in ("noise", "jpeg"):
             changed = [harmless.change(kind, x, rng) for x in clean[:HARMLESS_IMAGES].numpy()]
             self.images[kind] = torch.from_numpy(np.stack(changed))
-        self.logits = {
+        self.rows = {}
+
+    @cached_property
+    def logits(self):
+        return {
             title: view_logits(self.guard.runner, self.guard.views, images.numpy())
             for title, images in self.images.items()
         }
-        self.rows = {}
 
     def ours(self, table, method="views"):
         detector = scoreguard.Detector.from_table(table, method, 0.05, 0)
@@ -113,10 +120,11 @@ def peers(trial):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    names = [word for word in sys.argv[1:] if word != "--no-peers"]
+    names = [word for word in sys.argv[1:] if not word.startswith("--")]
     for name in names or ("resnet20", "resnet18", "resnet56", "imagenet"):
         trial = Trial(name)
-        our_methods(trial)
-        if name != "imagenet" and "--no-peers" not in sys.argv:
+        if "--peers" not in sys.argv:
+            our_methods(trial)
+        if "--ours" not in sys.argv and name != "imagenet":
             peers(trial)
         material.record(f"detection-{name}", trial.rows)

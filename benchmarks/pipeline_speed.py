@@ -100,7 +100,9 @@ def memory():
             f"fit, {count} images:",
             material.command("fit", "--model", model, *words, stdout=subprocess.DEVNULL),
         )
-    detector = material.default_fit("resnet20") / "detector.safetensors"
+    detector = material.WORK / "one-view.safetensors"
+    images = material.archive(range(200))
+    scoreguard.fit(model, images, views=["mirror"], attacks="fgsm", audit=False).save(detector)
     folder.mkdir(exist_ok=True)
     for count in (5000, 50_000):
         for number in range(count):

@@ -64,12 +64,14 @@ def main(name="resnet20", seconds=60):
     detector, model = material.default_fit(name) / "detector.safetensors", material.model_name(name)
     images, _ = material.tensors(name, range(100) if name == "imagenet" else material.HELD_OUT)
     files, guard = [encode(image) for image in images.numpy()], scoreguard.load(detector, model)
-    verdicts, taken = material.timed(lambda: guard.check(images))
-    print(f"In process: {(inside := len(images) / taken):.0f} a second")
+    verdicts, before = material.timed(lambda: guard.check(images))
     rates = []
     for options, length in (((), float(seconds)), (("--max-batch", "1"), float(seconds) / 4)):
         with server(detector, model, *options) as running:
             rates.append(asyncio.run(load(*running, files, verdicts.score, length)))
+    # Before and after, since a machine's speed drifts.
+    _, after = material.timed(lambda: guard.check(images))
+    print(f"In process: {(inside := 2 * len(images) / (before + after)):.0f} a second")
     print(f"{rates[0] / inside:.0%} of in process, and {rates[0] / rates[1]:.1f}x unbatched")
 
 

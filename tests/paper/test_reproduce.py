@@ -37,7 +37,7 @@ def test_the_whole_experiment_at_a_tiny_size(tmp_path):
     result = paper.reproduce(tmp_path / "out", **given)
     assert sum(len(found["detection"]) for found in result["networks"].values()) == 24
     assert result["networks"]["resnet18"]["accuracy"] > 0.7
-    assert sorted(p.parent.name for p in tmp_path.glob("out/*/weights.*")) == [
+    assert sorted(p.parent.name for p in tmp_path.glob("out/*/weights-*")) == [
         "googlenet",
         "vgg19_bn",
     ]

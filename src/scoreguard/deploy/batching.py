@@ -10,6 +10,8 @@ from scoreguard.data.image_set import ImageSet
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.pipeline.guard import Guard
 
+_PAUSE_SECONDS, _MOST_PAUSES = 0.003, 6
+
 
 @dataclass
 class _Job:
@@ -23,7 +25,7 @@ _Share = tuple[_Job, range]
 
 
 class Batcher:
-    """Nothing waits for a batch to fill: each holds what arrived while the last one ran."""
+    """A lone request is checked at once. Under load, a batch holds what arrived meanwhile."""
 
     def __init__(self, guard: Guard, max_batch: int) -> None:
         self._guard, self._max_batch = guard, max_batch
@@ -53,6 +55,19 @@ class Batcher:
                     job.answer.set_result(Verdicts.join(job.parts))
                 else:  # To the back, so that one large request does not hold up the small ones.
                     self._waiting.append(job)
+            if len(shares) > 1:
+                await self._gather()
+
+    async def _gather(self) -> None:
+        """Wait while requests keep arriving. HTTP work beside a batch stalls the model's threads."""
+        for _ in range(_MOST_PAUSES):
+            before = len(self._waiting)
+            if sum(len(job.images) - job.taken for job in self._waiting) >= self._max_batch:
+                return
+            await asyncio.sleep(0)  # Lets the answers go out.
+            await asyncio.sleep(_PAUSE_SECONDS)
+            if len(self._waiting) == before:
+                return
 
     def _next_batch(self) -> list[_Share]:
         shares, room = [], self._max_batch

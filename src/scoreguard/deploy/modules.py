@@ -52,7 +52,9 @@ class DetectorModule(nn.Module):
             raise InputError(
                 f"(1 + views, outputs) must be {wanted}, not {tuple(outputs.shape[1:])}"
             )
-        logits = to_logits(outputs.float(), self.detector.info["output"])
+        logits = to_logits(
+            outputs.to(self.threshold.device, torch.float32), self.detector.info["output"]
+        )
         usable = (logits.abs() < LARGEST_LOGIT).flatten(1).all(dim=1)
         # Rebuilt on every call, so that the arrays follow the module to another device.
         arrays = iter(self._buffers.values())
@@ -82,7 +84,9 @@ class GuardModule(nn.Module):
                 "or export a detector without views (fit --views 0) on its own"
             )
         self.classifier = copy.deepcopy(guard.runner.graph)
-        self.decision = DetectorModule(guard.detector).to(guard.runner.device)
+        self.decision = DetectorModule(guard.detector)
+        if guard.runner.device.type != "mps":  # It has no float64.
+            self.decision.to(guard.runner.device)
         self.views, self.shape, self.output = (
             guard.views,
             guard.runner.frame.shape,

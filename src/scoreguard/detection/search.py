@@ -22,7 +22,7 @@ from scoreguard.detection.svm import (
     Nystroem,
     Rows,
     fit_fixed,
-    kernel,
+    gram,
 )
 
 MAX_ROWS = 150_000
@@ -111,25 +111,30 @@ def _best(
 
 def _held_out(rows: Rows, costs: Sequence[float], gamma: float, landmarks: int | None) -> Floats:
     """Each row's decision value from the folds that did not see it, for each cost."""
-    from sklearn.svm import SVC
-
     decisions = np.zeros((len(costs), len(rows)))
-    gram = None if landmarks else kernel(rows.features, rows.features, gamma)
     for held in _folds(rows):
         train = rows[~held]
-        if gram is None:
-            solver = Nystroem(train, gamma, landmarks or LANDMARKS)
+        if landmarks:
+            solver = Nystroem(train, gamma, landmarks)
             fitted = [solver.fit(C) for C in costs]
-            shared = kernel(rows.features[held], fitted[0].centres, gamma)
+            shared = gram(rows.features[held], fitted[0].centres, gamma)
             decisions[:, held] = [shared @ svm.weights + svm.bias for svm in fitted]
             continue
-        within, across = gram[np.ix_(~held, ~held)], gram[np.ix_(held, ~held)]
-        for index, C in enumerate(costs):
-            svm = SVC(C=C, kernel="precomputed", tol=1e-2).fit(
-                within, train.adversarial, train.weights
-            )
-            decisions[index, held] = svm.decision_function(across)
+        decisions[:, held] = _exactly(train, rows.features[held], costs, gamma)
     return decisions
+
+
+def _exactly(train: Rows, unseen: Floats, costs: Sequence[float], gamma: float) -> list[Floats]:
+    from sklearn.svm import SVC
+
+    within, across = (
+        gram(features, train.features, gamma) for features in (train.features, unseen)
+    )
+    solvers = [SVC(C=C, kernel="precomputed", tol=1e-2, cache_size=8) for C in costs]
+    return [
+        solver.fit(within, train.adversarial, train.weights).decision_function(across)
+        for solver in solvers
+    ]
 
 
 def _folds(rows: Rows) -> Iterator[NDArray[np.bool_]]:

@@ -14,6 +14,7 @@ Floats = NDArray[np.floating[Any]]
 EXACT_ROWS = 4000
 """Up to here libsvm solves the SVM itself. Its time grows with the square of the rows."""
 LANDMARKS = 768
+_BLOCK_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,24 @@ def kernel(features: Array, centres: Array, gamma: float) -> Array:
     return xp.exp(left @ (gamma * right).T)
 
 
+def gram(features: Floats, centres: Floats, gamma: float) -> Floats:
+    """`kernel` in blocks, so that it needs no more memory than its result."""
+    result = np.empty((len(features), len(centres)))
+    for block in _blocks(len(features)):
+        result[block] = kernel(features[block], centres, gamma)
+    return result
+
+
+def _blocks(rows: int) -> list[slice]:
+    return [slice(start, start + _BLOCK_ROWS) for start in range(0, rows, _BLOCK_ROWS)]
+
+
 def fit_fixed(rows: Rows, C: float, gamma: float) -> SVM:
     from sklearn.svm import SVC
 
     if len(rows) > EXACT_ROWS:
         return Nystroem(rows, gamma).fit(C)
-    solved = SVC(C=C, gamma=gamma).fit(rows.features, rows.adversarial, rows.weights)
+    solved = SVC(C=C, gamma=gamma, cache_size=32).fit(rows.features, rows.adversarial, rows.weights)
     return SVM(solved.support_vectors_, solved.dual_coef_[0], float(solved.intercept_[0]), gamma, C)
 
 
@@ -84,9 +97,9 @@ class Nystroem:
         self._whitening = vectors[:, kept] / np.sqrt(values[kept])
         self._design = np.ones((len(rows), kept.sum() + 1), dtype=np.float32)
         centres, whitening = self._centres.astype(np.float32), self._whitening.astype(np.float32)
-        for start in range(0, len(rows), 4096):
-            block = rows.features[start : start + 4096].astype(np.float32)
-            self._design[start : start + 4096, :-1] = kernel(block, centres, gamma) @ whitening
+        for block in _blocks(len(rows)):
+            features = rows.features[block].astype(np.float32)
+            self._design[block, :-1] = kernel(features, centres, gamma) @ whitening
         self._solution = np.zeros(self._design.shape[1])
 
     def fit(self, C: float) -> SVM:
@@ -102,12 +115,14 @@ class Nystroem:
             )
 
         for _ in range(20):
-            inside = signs * outputs < 1
-            scaled = design[inside]
-            scaled *= np.sqrt(weights[inside, None])
-            hessian = (scaled.T @ scaled).astype(np.float64) + np.eye(len(solution)) / (2 * C)
-            residual = (np.sqrt(weights) * (signs - outputs))[inside].astype(np.float32)
-            move = np.linalg.solve(hessian, scaled.T @ residual - solution / (2 * C))
+            inside = np.flatnonzero(signs * outputs < 1)
+            hessian, descent = np.eye(len(solution)) / (2 * C), -solution / (2 * C)
+            for block in np.array_split(inside, 1 + len(inside) // 4096):
+                root = np.sqrt(weights[block]).astype(np.float32)
+                scaled = design[block] * root[:, None]
+                hessian += scaled.T @ scaled
+                descent += scaled.T @ (root * (signs[block] - outputs[block])).astype(np.float32)
+            move = np.linalg.solve(hessian, descent)
             shift = design @ move.astype(np.float32)
             before = cost(solution, outputs)
             after, size = min(

@@ -151,10 +151,11 @@ class Runner:
         rough = self._as_logits(graph)
         try:
             likeness = torch.cosine_similarity(self._sample(rough), self._sample(exact))
-            error = (rough(self._examples) - exact(self._examples)).abs().max()
+            logits = exact(self._examples)
+            error = (rough(self._examples) - logits).std(dim=1).median()
         except RuntimeError:
             return exact
-        is_close = error <= 0.1 * exact(self._examples).std(dim=1).max()
+        is_close = error <= 0.05 * logits.std(dim=1).median()
         return rough if likeness.median() > 0.85 and is_close else exact
 
     def _as_logits(self, graph: Forward) -> Forward:

@@ -44,7 +44,7 @@ class Scale:
     training_images: int = 50_000
 
 
-WITHOUT_GPU = {
+_TWO_CORES = {
     "vgg19_bn": Scale(1000, 300, 500, epochs=6),
     "googlenet": Scale(500, 200, 500, epochs=4),
     "resnet18": Scale(2000, 400, 1000, epochs=8),
@@ -83,8 +83,8 @@ def reproduce(
         images, scored = open_images(data), {}
         # Figure 1 shows ResNet18, or else the last of the others.
         for name in (name for name in NETWORKS if name in models):
-            size = scale or WITHOUT_GPU[name]
-            trained = Path(out) / name / "weights.safetensors"
+            size = scale or _TWO_CORES[name]
+            trained = Path(out) / name / f"weights-{size.epochs}-epochs-seed-{seed}.safetensors"
             given = [Path(weights) / f"{name}.{end}" for end in ("safetensors", "pt") if weights]
             path = next((path for path in (*given, trained) if path.exists()), None)
             if path is None:

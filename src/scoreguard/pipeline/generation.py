@@ -27,7 +27,7 @@ from scoreguard.pipeline.own_attacks import OWN, OwnAttacks
 from scoreguard.pipeline.run_folder import RunFolder
 from scoreguard.pipeline.shards import Shard, Workers, local_workers
 from scoreguard.pipeline.survey import Survey
-from scoreguard.terminal import progress
+from scoreguard.terminal import notify, progress
 from scoreguard.views import LIBRARY
 
 _HARMLESS_SHARES = {"noise": 1.0, "jpeg": 0.5, "resize": 0.2}
@@ -102,8 +102,9 @@ class Generation:
 
         if wanted is not None and not wanted:
             return []
-        with progress("Tuning attacks", 1, show=self.show):
-            return [Recipe.from_json(stored) for stored in self.folder.remembered("attacks", tune)]
+        if self.show:
+            notify("Tuning the attacks to the model.")
+        return [Recipe.from_json(stored) for stored in self.folder.remembered("attacks", tune)]
 
     def table(
         self,

@@ -58,6 +58,8 @@ def summary(metrics: dict[str, Any]) -> list[str]:
         row("false alarms", [percent(m["false_alarm_rate"], 1) for m in methods.values()]),
         "",
     ]
+    if "views" in methods and not metrics["views"]:
+        lines.append("No views were scored, so the method views had only the ranked scores.")
     if audit := metrics.get("audit"):
         evaded = ", ".join(
             f"{b['evasion_rate']:.0%} at {levels(b['epsilon'])}" for b in audit["budgets"]
