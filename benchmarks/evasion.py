@@ -27,10 +27,12 @@ for name in sys.argv[1:] or ("resnet20", "resnet18"):
         scoreguard.Classifier(material.model_name(name)),
         material.WORK / f"attacker-{name}",
     )
+    defenders = guards(material.default_fit(name), model)
     if not (own / "detector.safetensors").exists():
-        scoreguard.fit(model, material.archive(range(4000, 4500)), seed=1, audit=False, out=own)
+        images, views = material.archive(range(4000, 4500)), defenders["views"].views
+        scoreguard.fit(model, images, seed=1, views=views, audit=False, out=own)
     copies = guards(own, model)
-    for method, guard in guards(material.default_fit(name), model).items():
+    for method, guard in defenders.items():
         images = material.archive(material.HELD_OUT)
         result = scoreguard.audit(
             guard, images, limit=IMAGES, attacker_guard=copies[method], progress=False

@@ -43,7 +43,7 @@ for name in sys.argv[1:] or ("resnet20", "imagenet"):
     guard, (score, flagged) = scoreguard.load(detector, model), np.load(outputs)
     expected, ours = material.timed(lambda guard=guard, images=images: guard.check(images))
     print(
-        f"{name}: {(flagged != expected.flagged).sum()} of {len(images)} verdicts differ, and scores "
-        f"by up to {np.abs(score - expected.score).max():.1e}; export {cost['seconds']:.0f} s; "
+        f"{name}: {(flagged != expected.flagged).sum()} of {len(images)} verdicts differ, "
+        f"and scores by up to {np.abs(score - expected.score).max():.1e}; export {cost['seconds']:.0f} s; "
         f"onnxruntime {len(images) / seconds:.1f} a second, check {len(images) / ours:.1f}"
     )

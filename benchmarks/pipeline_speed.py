@@ -85,7 +85,8 @@ def papers_recipe():
     material.default_fit("resnet18")
     ours = json.loads((material.WORK / "fit-resnet18.json").read_text())["results"]["seconds"]
     print(
-        f"The paper's attacks alone: {total / 3600:.1f} h; our whole fit: {ours:.0f} s; {total / ours:.0f}x"
+        f"The paper's attacks alone: {total / 3600:.1f} h; "
+        f"our whole fit: {ours:.0f} s; {total / ours:.0f}x"
     )
 
 

@@ -59,7 +59,8 @@ def against_scikit_learn(logits):
         _, our_seconds = material.timed(lambda many=many: ours.check(many))
         _, seconds = material.timed(lambda many=many: theirs.decision_function(many))
         print(
-            f"Check {count} rows: {our_seconds:.3f} s against {seconds:.2f} s, {seconds / our_seconds:.0f}x"
+            f"Check {count} rows: {our_seconds:.3f} s against {seconds:.2f} s, "
+            f"{seconds / our_seconds:.0f}x"
         )
 
 

@@ -55,7 +55,8 @@ async def load(address, process, files, expected, seconds):
     rate = len(latencies) / (time.perf_counter() - start)
     middle, tail = 1000 * np.quantile(latencies, [0.5, 0.99])
     print(
-        f"{rate:.0f} a second, p50 {middle:.0f} ms, p99 {tail:.0f} ms, {dict(outcomes)}, MB {memory}"
+        f"{rate:.0f} a second, p50 {middle:.0f} ms, p99 {tail:.0f} ms, "
+        f"{dict(outcomes)}, MB {memory}"
     )
     return rate
 

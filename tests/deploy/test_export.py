@@ -97,3 +97,16 @@ def test_a_graph_that_disagrees_is_not_written(detector, tmp_path, monkeypatch):
 def test_views_cannot_be_exported_without_the_model(guard, tmp_path):
     with pytest.raises(InputError, match="--model"):
         deploy.export(guard.detector, tmp_path / "detector.onnx")
+
+
+def test_an_onnx_model_of_an_older_opset_is_spliced_in(run, guard, mixed, tmp_path):
+    layout = {"input_names": ["x"], "dynamic_axes": {"x": {0: "N"}}, "opset_version": 13}
+    torch.onnx.export(
+        material.network(), (torch.tensor(mixed),), tmp_path / "model.onnx", dynamo=False, **layout
+    )
+    deploy.export(
+        scoreguard.load(run / "detector.safetensors", tmp_path / "model.onnx"),
+        tmp_path / "guard.onnx",
+    )
+    onnx.checker.check_model(tmp_path / "guard.onnx")
+    assert_like(outputs(tmp_path / "guard.onnx", mixed), guard.check(mixed))

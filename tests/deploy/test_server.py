@@ -128,7 +128,7 @@ def test_concurrent_clients_get_their_own_verdicts_among_bad_and_abandoned_reque
 ):
     def ask(row):
         content = encode(mixed[row])
-        head = f"POST /check HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\n"
+        head = "POST /check HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\n"
         head += f"Content-Length: {len(content)}\r\n\r\n"
         with socket.create_connection((client.base_url.host, client.base_url.port)) as abandoned:
             abandoned.sendall(head.encode() + content[: 20 if row % 2 else None])

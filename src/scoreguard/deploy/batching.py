@@ -59,7 +59,7 @@ class Batcher:
                 await self._gather()
 
     async def _gather(self) -> None:
-        """Wait while requests keep arriving. HTTP work beside a batch stalls the model's threads."""
+        """Wait while requests keep arriving. HTTP work beside a batch stalls the model."""
         for _ in range(_MOST_PAUSES):
             before = len(self._waiting)
             if sum(len(job.images) - job.taken for job in self._waiting) >= self._max_batch:

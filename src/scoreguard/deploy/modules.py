@@ -76,14 +76,16 @@ class GuardModule(nn.Module):
     An image with a value that is not finite, or outside [0, 1], is flagged.
     """
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, classifier: nn.Module | None = None) -> None:
+        """`classifier` takes the place of a copy of the guard's own, normalisation included."""
         super().__init__()
-        if guard.runner.graph is None:
+        classifier = copy.deepcopy(guard.runner.graph) if classifier is None else classifier
+        if classifier is None:
             raise ModelError(
                 "the model is not made of PyTorch operations; serve it with `scoreguard serve`, "
                 "or export a detector without views (fit --views 0) on its own"
             )
-        self.classifier = copy.deepcopy(guard.runner.graph)
+        self.classifier = classifier
         self.decision = DetectorModule(guard.detector)
         if guard.runner.device.type != "mps":  # It has no float64.
             self.decision.to(guard.runner.device)

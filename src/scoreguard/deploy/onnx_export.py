@@ -1,9 +1,10 @@
 """One ONNX graph of standard operators, checked against `check` before it is written."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from torch import nn
 
 from scoreguard import __version__
 from scoreguard.deploy.modules import Decision, DetectorModule, GuardModule, Judgement
+from scoreguard.deploy.splicing import Placeholder
 from scoreguard.detection.detector import Detector
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, ModelError, describe, require
 from scoreguard.files import PathLike, refuse_existing, write_bytes
 from scoreguard.models.context import neutral
 from scoreguard.models.fingerprint import probe_images
+from scoreguard.models.onnx_network import OnnxNetwork
 from scoreguard.pipeline.guard import Guard
 
 OPSET = 18
@@ -39,7 +42,11 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
                 "give the original model, or export it with a free batch size"
             )
         detector, examples = source.detector, _example_images(source)
-        graph = _convert(GuardModule(source).cpu(), examples, "images", Judgement._fields)
+        adapter, hole = source.runner.adapter, None
+        if isinstance(adapter.network, OnnxNetwork):
+            hole = Placeholder(adapter.network, adapter.inputs(torch.from_numpy(examples)), OPSET)
+        module = GuardModule(source, None if hole is None else adapter.around(hole))
+        graph = _convert(module.cpu(), examples, "images", Judgement._fields, hole)
     elif source.passes > 1:
         raise InputError("this detector uses views, which need the model; give it with --model")
     else:
@@ -59,7 +66,13 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
     write_bytes(path, graph)
 
 
-def _convert(module: nn.Module, examples: NDArray[Any], name: str, outputs: Any) -> bytes:
+def _convert(
+    module: nn.Module,
+    examples: NDArray[Any],
+    name: str,
+    outputs: Any,
+    hole: Placeholder | None = None,
+) -> bytes:
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -68,12 +81,14 @@ def _convert(module: nn.Module, examples: NDArray[Any], name: str, outputs: Any)
                 input_names=[name],
                 output_names=list(outputs),
                 dynamic_shapes=[{0: "N"}],
-                opset_version=OPSET,
+                opset_version=OPSET if hole is None else hole.opset,
                 dynamo=True,
                 verbose=False,
             )
         assert program is not None
         model = program.model_proto
+        if hole is not None:
+            hole.fill(model)
         # The exporter notes on every node the paths and source lines of this machine.
         for part in (model.graph, *model.graph.node, *model.graph.value_info):
             del part.metadata_props[:]
@@ -91,7 +106,7 @@ def _quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

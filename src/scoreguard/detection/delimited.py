@@ -16,6 +16,7 @@ from scoreguard.errors import InputError, describe
 MAX_BYTES = 2 * 2**30
 _HEAD_LINES = 200
 NUMBER = r"(?i)^[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)$"  # noqa: RUF001
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _MISSING = ["", "na", "n/a", "#n/a", "#num!", "#div/0!", "#value!", "null", "none"]
 
 
@@ -31,7 +32,10 @@ def read_delimited(path: Path) -> tuple[list[str] | None, list[pa.ChunkedArray]]
         names = list(map(str, range(width)))
         table = arrow_csv.read_csv(
             path,
-            arrow_csv.ReadOptions(skip_rows=skipped, column_names=names, block_size=1 << 24),
+            # A pool thread that drops the handler while Python is exiting aborts the process.
+            arrow_csv.ReadOptions(
+                use_threads=False, skip_rows=skipped, column_names=names, block_size=1 << 24
+            ),
             arrow_csv.ParseOptions(
                 delimiter=delimiter,
                 newlines_in_values=True,
@@ -49,7 +53,10 @@ def read_delimited(path: Path) -> tuple[list[str] | None, list[pa.ChunkedArray]]
         raise InputError(f"{path} is not a regular table ({describe(error)})") from error
     columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
     filled = reduce(pc.or_, (pc.not_equal(column, "") for column in columns))
-    return header, columns if pc.all(filled).as_py() else [c.filter(filled) for c in columns]
+    columns = columns if pc.all(filled).as_py() else [c.filter(filled) for c in columns]
+    if len(columns[0]) and (first := columns[0][-1].as_py()).lower().rstrip(":") in _SUMMARIES:
+        raise InputError(f"{path} ends in a row named {first!r}, which is no image; remove it")
+    return header, columns
 
 
 def as_numbers(columns: dict[str, pa.ChunkedArray], path: Path) -> list[pa.ChunkedArray]:

@@ -1,5 +1,6 @@
 """Calling a network the way it wants to be called: layout, type, normalisation, batch size."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -36,6 +37,13 @@ class Adapter(nn.Module):
             tensor = None if values is None else torch.tensor(values).view(1, -1, 1, 1)
             self.register_buffer(name, tensor)
         self.to(convention.device)
+
+    def around(self, network: nn.Module) -> "Adapter":
+        """The same adapter around another network."""
+        other = copy.copy(self)
+        other._modules = {}
+        other.network = network
+        return other
 
     def forward(self, images: Tensor) -> Tensor:
         size = self.convention.fixed_batch

@@ -108,12 +108,7 @@ class Runner:
             return None if self.adapter.convention.as_numpy else self.adapter
         size = self.adapter.convention.fixed_batch or PROBES
         twin = network.twin(self.adapter.inputs(self._examples[torch.arange(size) % PROBES]))
-        if twin is None:
-            return None
-        graph = copy.copy(self.adapter)
-        graph._modules = {}
-        graph.network = twin
-        return graph
+        return None if twin is None else self.adapter.around(twin)
 
     @cached_property
     def _quick_graph(self) -> nn.Module | None:

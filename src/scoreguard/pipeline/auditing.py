@@ -49,7 +49,7 @@ def audit(
         limit: How many images to attack.
         steps: Gradient steps for each attack at each budget.
         attacker_guard: The detector of the attacker who fits their own. By default one is fitted
-            on up to 500 of `images`.
+            on up to 500 of `images`, with the same views.
     """
     budgets = sorted({FGSM(epsilon=float(epsilon)).epsilon for epsilon in epsilons})
     if not budgets or min(limit, steps) < 1:
@@ -106,7 +106,7 @@ def _fit_copy(guard: Guard, seen: Survey, chosen: Any, seed: int, show: bool) ->
         seen.labels[chosen],
         guard.detector.method,
         seed=seed + 1,
-        views=len(guard.views),
+        views=guard.views,  # They are no secret: there are few, and reports name them.
         audit=False,
         progress=show,
     )
