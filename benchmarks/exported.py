@@ -44,6 +44,7 @@ for name in sys.argv[1:] or ("resnet20", "imagenet"):
     expected, ours = material.timed(lambda guard=guard, images=images: guard.check(images))
     print(
         f"{name}: {(flagged != expected.flagged).sum()} of {len(images)} verdicts differ, "
-        f"and scores by up to {np.abs(score - expected.score).max():.1e}; export {cost['seconds']:.0f} s; "
+        f"and scores by up to {np.abs(score - expected.score).max():.1e}; "
+        f"export {cost['seconds']:.0f} s; "
         f"onnxruntime {len(images) / seconds:.1f} a second, check {len(images) / ours:.1f}"
     )
