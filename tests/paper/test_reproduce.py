@@ -13,7 +13,7 @@ from scoreguard.detection.table import ScoreTable
 from scoreguard.errors import OutputError
 from scoreguard.paper import published, tables, training
 
-TINY = paper.Scale(24, 24, 2, bim_steps=1, cw_rounds=1, epochs=1, training_images=16)
+TINY = paper.Scale(20, 20, 2, bim_steps=1, cw_rounds=1, epochs=1, training_images=16)
 
 
 @needs_shared
@@ -28,11 +28,13 @@ def test_a_network_would_run_the_public_checkpoint(name):
 @needs_shared
 def test_the_whole_experiment_at_a_tiny_size(tmp_path):
     test = open_images(SHARED / "data/cifar10")
-    pictures, labels = zip(*(test.fetch(row) for row in range(40)), strict=True)
-    for row, (content, label) in enumerate(zip(pictures, labels, strict=True)):
-        path = tmp_path / f"data/{'test' if row < 24 else 'train'}/{label}/{row}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+    pictures = [test.fetch(row) for row in range(200)]
+    # Every class is in both splits, so that a barely trained network is right about something.
+    for label in range(10):
+        for row, content in enumerate([c for c, its in pictures if its == label][:4]):
+            path = tmp_path / f"data/{'test' if row < 2 else 'train'}/{label}/{row}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
     given = {"data": tmp_path / "data", "weights": SHARED / "models", "scale": TINY}
     result = paper.reproduce(tmp_path / "out", **given)
     assert sum(len(found["detection"]) for found in result["networks"].values()) == 24

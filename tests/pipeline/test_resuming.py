@@ -17,13 +17,14 @@ from scoreguard.pipeline import run_folder, shards
 OPTIONS = {"limit": 120, "attacks": "fgsm,pgd:40/255:steps=3", "views": 1, "audit": False}
 # Signals itself just before its n-th file takes its final name.
 DOOMED = f"""
-import os, pathlib, sys, scoreguard
-model, data, out, number, signal = sys.argv[1:]
+import os, pathlib, signal, sys, scoreguard
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it otherwise.
+model, data, out, number, how = sys.argv[1:]
 moves, move = [], pathlib.Path.replace
 def replace(path, target):
     moves.append(target)
     if number in (str(len(moves)), pathlib.Path(target).name):
-        os.kill(os.getpid(), int(signal))
+        os.kill(os.getpid(), int(how))
     return move(path, target)
 pathlib.Path.replace = replace
 scoreguard.fit(model, data, out=out, **{OPTIONS})
