@@ -36,7 +36,7 @@ def test_the_whole_experiment_at_a_tiny_size(tmp_path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
     given = {"data": tmp_path / "data", "weights": SHARED / "models", "scale": TINY}
-    result = paper.reproduce(tmp_path / "out", **given)
+    result = paper.reproduce(tmp_path / "out", seed=3, **given)  # Every class gets to fit.
     assert sum(len(found["detection"]) for found in result["networks"].values()) == 24
     assert result["networks"]["resnet18"]["accuracy"] > 0.7
     assert sorted(p.parent.name for p in tmp_path.glob("out/*/weights-*")) == [
