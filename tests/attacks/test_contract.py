@@ -146,7 +146,12 @@ def test_bad_settings_are_refused(settings, cause):
 
 
 @pytest.mark.parametrize(
-    ("attack", "wanted"), [(attacks.FGSM(quantize=False), 0.5), (attacks.BIM(steps=10), 0.95)]
+    ("attack", "wanted"),
+    [
+        (attacks.FGSM(quantize=False), 0.5),
+        (attacks.BIM(steps=10), 0.95),
+        (attacks.BIM(steps=30, relative_step=0.05), 0.8),  # Its first steps fall well short.
+    ],
 )
 def test_tuning_reaches_the_wanted_success(attack, wanted):
     model, images = Classifier(material.network()), material.digits()[0][:200]

@@ -13,11 +13,13 @@ from scoreguard.attacks.carlini_wagner import CarliniWagner
 from scoreguard.attacks.driver import Sample, run
 from scoreguard.attacks.fgsm import FGSM
 from scoreguard.attacks.geometry import LEVELS
+from scoreguard.attacks.projected import BIM, PGD
 from scoreguard.attacks.target import Search, linear_distance, margin
 from scoreguard.errors import InputError
 from scoreguard.models.context import neutral
 
 Budgeted = TypeVar("Budgeted", bound=FixedBudgetAttack)
+_OPENING_STEPS = 10
 
 
 @neutral()
@@ -99,6 +101,19 @@ def _correct(sample: Sample) -> Sample:
     return sample.select(sample.correct)
 
 
+def _falls(attack: FixedBudgetAttack, sample: Sample) -> Tensor:
+    """Which images fall. Further ascent keeps a fallen image fallen, so a long attack with a set
+    step is run to its end only on the images that outlast its opening."""
+    if not (
+        isinstance(attack, BIM | PGD) and attack.relative_step and attack.steps > 2 * _OPENING_STEPS
+    ):
+        return run(attack, sample).success
+    fell: Tensor = run(replace(attack, steps=_OPENING_STEPS), sample).success
+    if not fell.all():
+        fell[~fell] = run(attack, sample.select(~fell)).success
+    return fell
+
+
 def _trial(
     attack: FixedBudgetAttack, sample: Sample
 ) -> tuple[Tensor, Callable[[FixedBudgetAttack, Tensor], Tensor]]:
@@ -110,7 +125,7 @@ def _trial(
 
     def fools(candidate: FixedBudgetAttack, rows: Tensor) -> Tensor:
         if not isinstance(candidate, FGSM):
-            return run(candidate, sample.select(rows)).success
+            return _falls(candidate, sample.select(rows))
         outcomes = []
         for part in rows.split(size):  # FGSM's gradient is the same for every epsilon.
             search = Search.begin(sample.images[part], sample.labels[part], 0, device)

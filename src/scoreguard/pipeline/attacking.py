@@ -65,7 +65,7 @@ def write_attacked(
     refuse_existing(*(Path(out) / file for file in files.values()), overwrite=overwrite)
 
     tuning = np.sort(np.random.default_rng(seed).permutation(len(seen))[: 2 * runner.batch_size])
-    (recipe,) = mixture.tuned(recipes, seen.sample(runner, tuning))
+    recipe = mixture.tuned(recipes[0], seen.sample(runner, tuning))
     records: list[dict[str, Any]] = []
     with progress_bar(recipe.name, len(correct), show=progress) as advance:
         for start in range(0, len(correct), 4 * runner.batch_size):

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -87,17 +88,22 @@ class Generation:
             self.runner, np.sort(np.random.default_rng(self.seed).permutation(rows)[:count])
         )
 
-    def recipes(self, wanted: Sequence[Recipe] | None, part: str) -> list[Recipe]:
-        """`wanted`, or else the default mixture, tuned to the model on images of `part`."""
+    def recipes(
+        self, wanted: Sequence[Recipe] | None, part: str, counts: Sequence[int] | None = None
+    ) -> list[Recipe]:
+        """`wanted`, or else the default mixture, tuned to the model on images of `part`.
+
+        `counts` says on how many images to tune each of `wanted`.
+        """
 
         def tune() -> list[dict[str, Any]]:
-            count = 96 if wanted is None else min(max(len(self.survey) // 5, 96), 400)
-            sample = self.sample(part, count // (1 if self._is_small else 4))
-            found = (
-                mixture.default_mixture(sample, self.seed)
-                if wanted is None
-                else mixture.tuned(wanted, sample)
-            )
+            sample, shrink = cache(partial(self.sample, part)), 1 if self._is_small else 4
+            if wanted is None:
+                found = mixture.default_mixture(sample(96 // shrink), self.seed)
+            else:
+                usual = [min(max(len(self.survey) // 5, 96), 400) // shrink] * len(wanted)
+                pairs = zip(wanted, counts or usual, strict=True)
+                found = [mixture.tuned(recipe, sample(count)) for recipe, count in pairs]
             return [recipe.to_json() for recipe in found]
 
         if wanted is not None and not wanted:

@@ -112,20 +112,17 @@ def _from_text(text: str, seed: int) -> Recipe:
     return Recipe(text.strip(), kind(**settings), success=success)
 
 
-def tuned(recipes: Sequence[Recipe], sample: Sample) -> list[Recipe]:
-    needy = [recipe.name for recipe in recipes if recipe.attack.needs_gradients]
-    if needy and not sample.runner.has_gradients:
+def tuned(recipe: Recipe, sample: Sample) -> Recipe:
+    attack: Any = recipe.attack
+    if attack.needs_gradients and not sample.runner.has_gradients:
         raise ModelError(
-            f"{needy[0]} needs gradients, and the model gives none; use boundary or hsj"
+            f"{recipe.name} needs gradients, and the model gives none; use boundary or hsj"
         )
-
-    def settled(attack: Any, success: float | None) -> Attack:
-        if success is None:
-            return attack
-        is_budgeted = isinstance(attack, FixedBudgetAttack)
-        return epsilon_for(attack, sample, success) if is_budgeted else settings_for(attack, sample)
-
-    return [replace(r, attack=settled(r.attack, r.success), success=None) for r in recipes]
+    if recipe.success is None:
+        return recipe
+    if isinstance(attack, FixedBudgetAttack):
+        return replace(recipe, attack=epsilon_for(attack, sample, recipe.success), success=None)
+    return replace(recipe, attack=settings_for(attack, sample), success=None)
 
 
 def default_mixture(sample: Sample, seed: int) -> list[Recipe]:
