@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from scoreguard.pipeline.loading import load
     from scoreguard.pipeline.results import fit_scores
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Classifier",
     "Detector",

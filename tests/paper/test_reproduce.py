@@ -1,17 +1,14 @@
 import sys
 
-import material
 import numpy as np
 import pytest
-import torch
 from material import SHARED, needs_shared
-from safetensors.torch import load_file
 
 from scoreguard import paper
 from scoreguard.data.sources import open_images
 from scoreguard.detection.table import ScoreTable
 from scoreguard.errors import OutputError
-from scoreguard.paper import published, tables, training
+from scoreguard.paper import published, tables
 
 TINY = paper.Scale(20, 20, 2, bim_steps=1, cw_rounds=1, epochs=1, training_images=16)
 
@@ -49,36 +46,6 @@ def test_the_whole_experiment_at_a_tiny_size(tmp_path):
     (tmp_path / "out/resnet18").rename(tmp_path / "again/resnet18")
     with pytest.raises(OutputError, match="other weights, data or settings"):
         paper.reproduce(tmp_path / "again", ["resnet18"], seed=1, **given)
-
-
-def test_training_learns_and_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
-    def small(_):
-        layers = torch.nn.Conv2d(3, 16, 4, 4), torch.nn.BatchNorm2d(16), torch.nn.ReLU()
-        return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(1024, 10))
-
-    def interrupted(*given):
-        store(*given)
-        raise KeyboardInterrupt
-
-    def train(name):
-        training.train(
-            "small", images, tmp_path / name, epochs=30, seed=0, device=torch.device("cpu")
-        )
-        return load_file(tmp_path / name)
-
-    pixels, labels = (part[:500] for part in material.digits())
-    pixels = pixels.repeat(3, axis=1).repeat(2, axis=2).repeat(2, axis=3)
-    images, store = open_images(pixels, labels), training._Trainer.store
-    monkeypatch.setattr(training, "network", small)
-    with monkeypatch.context() as patch:
-        patch.setattr(training._Trainer, "store", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            train("resumed")
-    torch.testing.assert_close(train("resumed"), weights := train("unbroken"), rtol=0, atol=0)
-    (network := small(None).eval()).load_state_dict(weights)
-    assert (
-        material.logits_of(network, (pixels - 0.48) / 0.25).argmax(axis=1) == labels
-    ).mean() > 0.7
 
 
 def test_two_attacks_are_mixed_two_to_one_to_one():

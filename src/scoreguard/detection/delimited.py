@@ -32,7 +32,7 @@ def read_delimited(path: Path) -> tuple[list[str] | None, list[pa.ChunkedArray]]
         names = list(map(str, range(width)))
         table = arrow_csv.read_csv(
             path,
-            # A pool thread that drops the handler while Python is exiting aborts the process.
+            # No threads, so that none can still hold the Python row handler when Python exits.
             arrow_csv.ReadOptions(
                 use_threads=False, skip_rows=skipped, column_names=names, block_size=1 << 24
             ),

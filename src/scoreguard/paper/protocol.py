@@ -42,12 +42,14 @@ class Scale:
     cw_rounds: int = 12
     epochs: int = 30
     training_images: int = 50_000
+    grow: bool = False
+    """Train at half width for all but the last steps, which takes about a quarter of the time."""
 
 
 _TWO_CORES = {
-    "vgg19_bn": Scale(1000, 300, 500, epochs=6),
-    "googlenet": Scale(500, 200, 500, epochs=4),
-    "resnet18": Scale(2000, 400, 1000, epochs=8),
+    "vgg19_bn": Scale(1000, 300, 300, epochs=9, grow=True),
+    "googlenet": Scale(500, 200, 200, epochs=7, grow=True),
+    "resnet18": Scale(2000, 400, 500, epochs=10, grow=True),
 }
 
 
@@ -84,15 +86,18 @@ def reproduce(
         # Figure 1 shows ResNet18, or else the last of the others.
         for name in (name for name in NETWORKS if name in models):
             size = scale or _TWO_CORES[name]
-            trained = Path(out) / name / f"weights-{size.epochs}-epochs-seed-{seed}.safetensors"
+            settings = {"network": name, **asdict(size), "eight_bit": eight_bit, "seed": seed}
+            training = {key: settings.pop(key) for key in ("epochs", "training_images", "grow")}
             given = [Path(weights) / f"{name}.{end}" for end in ("safetensors", "pt") if weights]
-            path = next((path for path in (*given, trained) if path.exists()), None)
-            if path is None:
+            if path := next(filter(Path.exists, given), None):
+                training = {}
+            elif not (path := Path(out) / name / _weights_name(size, seed)).exists():
                 train(
                     name,
                     open_training_images(data).sample(size.training_images, seed),
-                    path := trained,
+                    path,
                     epochs=size.epochs,
+                    grow=size.grow,
                     seed=seed,
                     device=choose_device(device),
                     show=progress,
@@ -100,9 +105,8 @@ def reproduce(
             classifier = Classifier(
                 network(name), weights=path, mean=MEAN, std=STD, class_names=CLASSES, device=device
             )
-            settings = {"network": name, **asdict(size), "eight_bit": eight_bit, "seed": seed}
             scored[name] = _scores(
-                classifier, images, settings, Path(out) / name, overwrite, progress
+                classifier, images, settings, training, Path(out) / name, overwrite, progress
             )
         result = tables.compute(scored)
         sample = images.sample(8, seed)
@@ -111,10 +115,17 @@ def reproduce(
     return result
 
 
+def _weights_name(size: Scale, seed: int) -> str:
+    """Another recipe must not find these weights and take them for its own."""
+    subset = "" if size.training_images == Scale.training_images else f"-on-{size.training_images}"
+    return f"weights-{size.epochs}-epochs{subset}{'-grown' * size.grow}-seed-{seed}.safetensors"
+
+
 def _scores(
     classifier: Classifier,
     everything: ImageSet,
     settings: dict[str, Any],
+    training: dict[str, Any],
     out: Path,
     overwrite: bool,
     show: bool,
@@ -132,7 +143,7 @@ def _scores(
     }
     if (out / SCORES).exists():
         finished = ScoreTable.read(out / SCORES)
-        if finished.info.get("protocol") == made_from:
+        if made_from.items() <= finished.info.get("protocol", {}).items():
             return finished
         if not overwrite:
             raise OutputError(
@@ -150,9 +161,11 @@ def _scores(
         )
         wanted = _recipes(settings, settings["boundary_images"] / len(seen))
         generation.claim(classifier, wanted, method="reproduce")
-        recipes = generation.recipes(wanted, FIT)
+        # A rate near one half is the hardest to estimate, and FGSM the cheapest to try.
+        few = max(len(seen) // 10, 100)
+        recipes = generation.recipes(wanted, FIT, counts=(len(seen), 2 * few, few, few))
         table = generation.table_with_views(recipes, 4)
-        info = {**table.info, "protocol": made_from, "accuracy": whole.accuracy}
+        info = {**table.info, "protocol": made_from | training, "accuracy": whole.accuracy}
         table = replace(table, info=info)
         folder.publish({SCORES: table.write})
     return table

@@ -5,6 +5,7 @@ than the paper's 100 of plain SGD. Everything else takes Adam's.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +19,16 @@ from scoreguard.data.labels import class_indices
 from scoreguard.errors import InputError, OutputError
 from scoreguard.files import atomic, write_bytes
 from scoreguard.models.fast import has_fast_bfloat16
+from scoreguard.paper.growth import grown, halved
 from scoreguard.paper.networks import CLASSES, MEAN, STD, network
 from scoreguard.terminal import progress
 
-_BATCH = 250
-_STEPS_BETWEEN_CHECKPOINTS = 50
-_CONVOLUTION_RATE, _OTHER_RATE, _MOMENTUM = 0.06, 2e-3, 0.8
+_BATCH = 125
+_STEPS_BETWEEN_CHECKPOINTS = 100
+_OTHER_RATE, _MOMENTUM, _SMOOTHING = 3e-3, 0.85, 0.1
+_NARROW_SHARE = 0.97
+_EARLY_SIDES = {"googlenet": ((0.45, 16), (0.7, 24))}
+"""Until which share of the steps a network sees images of which side, where that saves time."""
 
 
 def train(
@@ -32,19 +37,29 @@ def train(
     path: Path,
     *,
     epochs: int,
+    grow: bool,
     seed: int,
     device: torch.device,
     show: bool = True,
 ) -> None:
-    """Train `network(name)` and write its weights to `path`. The same call resumes."""
+    """Train `network(name)` and write its weights to `path`. The same call resumes.
+
+    With `grow`, all but the last steps go to a half-width network, at first on shrunk images.
+    """
     pixels, labels = _in_memory(images)
     per_epoch = max(1, len(pixels) // _BATCH)
     steps, checkpoint = epochs * per_epoch, path.with_suffix(".checkpoint")
-    plan = [name, steps, seed, int(pixels.sum()), int(labels.sum())]
+    narrow_steps = int(_NARROW_SHARE * steps) if grow else 0
+    sides = _EARLY_SIDES.get(name, ()) if grow else ()
+    plan = [name, steps, narrow_steps, seed, int(pixels.sum()), int(labels.sum())]
     with torch.random.fork_rng(), progress(f"Training {name}", steps, show=show) as advance:
         torch.manual_seed(seed)
-        trainer = _Trainer(network(name), device)
-        first = trainer.restore(checkpoint, plan) if checkpoint.exists() else 0
+        first, state = _stored(checkpoint, plan, device)
+        is_narrow = narrow_steps > 0 and first <= narrow_steps
+        untrained = halved(network(name)) if is_narrow else network(name)
+        trainer = _Trainer(_started_near_identity(untrained), device, steps)
+        if state:
+            trainer.restore(*state)
         advance(first)
         for step in range(first, steps):
             # Every draw follows from the step's number, so a resumed run equals an unbroken one.
@@ -52,20 +67,48 @@ def train(
             rows = np.random.default_rng([seed, epoch]).permutation(len(pixels))
             rows = rows[turn * _BATCH : (turn + 1) * _BATCH]
             torch.manual_seed(seed * steps + step)
+            if is_narrow and step == narrow_steps:
+                trainer = _Trainer(grown(trainer.network, network(name)), device, steps)
             batch = _augmented(pixels[rows], torch.from_numpy((rows + epoch) % 2 == 0))
-            trainer.step(batch, labels[rows], min((step + 1) / 20, 1) * (1 - step / steps))
+            side = next((side for share, side in sides if step < share * steps), 32)
+            batch = F.interpolate(batch, side, mode="bicubic", antialias=True)
+            trainer.step(batch, labels[rows], min((step + 1) / 50, 1) * (1 - step / steps))
             if (step + 1) % _STEPS_BETWEEN_CHECKPOINTS == 0:
-                trainer.store(checkpoint, plan, step + 1)
+                with atomic(checkpoint) as partial:
+                    torch.save([plan, step + 1, *trainer.state()], partial)
             advance(1)
-    state = trainer.network.state_dict()
-    write_bytes(path, save({key: value.cpu().contiguous() for key, value in state.items()}))
+    weights = trainer.network.state_dict()
+    write_bytes(path, save({key: value.cpu().contiguous() for key, value in weights.items()}))
     checkpoint.unlink(missing_ok=True)
 
 
+def _stored(checkpoint: Path, plan: list[object], device: torch.device) -> tuple[int, list[Any]]:
+    """How many steps are done, and the trainer's state after them."""
+    if not checkpoint.exists():
+        return 0, []
+    stored, step, *state = torch.load(checkpoint, device, weights_only=True)
+    if stored != plan:
+        raise OutputError(
+            f"{checkpoint} is from training with other data, epochs or seed; "
+            "repeat that command, or delete the file"
+        )
+    return step, state
+
+
+def _started_near_identity(untrained: nn.Module) -> nn.Module:
+    """Filters that pass their input on let a deep network learn as quickly as a shallow one."""
+    for layer in untrained.modules():
+        if isinstance(layer, nn.Conv2d) and layer.kernel_size == (3, 3):
+            nn.init.dirac_(layer.weight.data[: layer.weight.shape[1]])
+    return untrained
+
+
 class _Trainer:
-    def __init__(self, untrained: nn.Module, device: torch.device) -> None:
+    def __init__(self, untrained: nn.Module, device: torch.device, steps: int) -> None:
         self.network = untrained.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.device, self.is_rough = device, has_fast_bfloat16(device)
+        # Random steps add up as their root, so filters turn as far in a short run as in a long.
+        self.angle = min(1.6 / steps**0.5, 0.08)
         self.filters = [p for p in self.network.parameters() if p.ndim == 4]
         self.momenta = [torch.zeros_like(p) for p in self.filters]
         others = [p for p in self.network.parameters() if p.ndim != 4]
@@ -77,7 +120,8 @@ class _Trainer:
         with torch.enable_grad():
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_rough):
                 logits = self.network(inputs)
-            F.cross_entropy(logits.float(), labels.to(self.device)).backward()
+            labels = labels.to(self.device)
+            F.cross_entropy(logits.float(), labels, label_smoothing=_SMOOTHING).backward()
         for group in self.adam.param_groups:
             # A wide layer adds up the steps of all its inputs, so each must be smaller.
             group["lr"] = pace * _OTHER_RATE * min(1, 256 / group["params"][0][0].numel())
@@ -88,7 +132,7 @@ class _Trainer:
                 move = self._orthogonalised((weight.grad + _MOMENTUM * momentum).flatten(1))
                 # Batch norm ignores a filter's length, so fix it and let the rate be an angle.
                 weight.mul_(min(move.shape) ** 0.5 / weight.norm())
-                weight.sub_(move.view(weight.shape), alpha=pace * _CONVOLUTION_RATE)
+                weight.sub_(move.view(weight.shape), alpha=pace * self.angle)
 
     def _orthogonalised(self, matrix: Tensor) -> Tensor:
         """Singular values brought near one by Newton-Schulz steps, with Jordan's coefficients."""
@@ -103,22 +147,13 @@ class _Trainer:
             )
         return matrix.float()
 
-    def store(self, path: Path, plan: list[object], step: int) -> None:
-        state = [plan, step, self.network.state_dict(), self.adam.state_dict(), self.momenta]
-        with atomic(path) as partial:
-            torch.save(state, partial)
+    def state(self) -> list[Any]:
+        return [self.network.state_dict(), self.adam.state_dict(), self.momenta]
 
-    def restore(self, path: Path, plan: list[object]) -> int:
-        stored, step, weights, adam, momenta = torch.load(path, self.device, weights_only=True)
-        if stored != plan:
-            raise OutputError(
-                f"{path} is from training with other data, epochs or seed; "
-                "repeat that command, or delete the file"
-            )
+    def restore(self, weights: dict[str, Any], adam: dict[str, Any], momenta: list[Tensor]) -> None:
         self.network.load_state_dict(weights)
         self.adam.load_state_dict(adam)
         self.momenta = momenta
-        return int(step)
 
 
 def _in_memory(images: ImageSet) -> tuple[Tensor, Tensor]:
