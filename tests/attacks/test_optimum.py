@@ -58,3 +58,36 @@ def test_a_minimising_attack_finds_the_distance_to_the_plane(problem, attack, to
     assert result.success.all()
     assert ratio.min() > 0.999
     assert ratio.median() < 1 + tolerance
+
+
+class Saturating(torch.nn.Module):
+    """Scores that level off away from the plane, as label smoothing makes them."""
+
+    def forward(self, logits):
+        lead = 2 * torch.nn.functional.softsign(300 * (logits[:, :1] - logits[:, 1:]))
+        return torch.cat([lead, -lead], dim=1)
+
+
+def test_carlini_wagner_finds_the_plane_from_where_the_scores_are_flat(problem):
+    model, images, normal = problem
+    distance = lead(model, images, model(images).argmax(dim=1)) / normal.norm()
+    result = attacks.CarliniWagner(quantize=False)(torch.nn.Sequential(model, Saturating()), images)
+    assert result.success.all()
+    assert (result.norm / distance).median() < 1.1
+
+
+class Band(torch.nn.Module):
+    """Nearly flat at first, then wrong. An image with a marked corner is right again further on."""
+
+    def forward(self, images):
+        brightness, marked = images[..., 1:].mean(dim=(1, 2, 3)), images[:, 0, 0, 0] > 0.5
+        is_wrong = (brightness > 0.3) & ~(marked & (brightness > 0.5))
+        wrong = brightness - 1 + 2 * is_wrong
+        return torch.stack([0 * wrong, wrong], dim=1)
+
+
+def test_tuning_is_not_misled_by_a_step_that_overshoots():
+    images = torch.linspace(0.2, 0.29, 100).view(-1, 1, 1, 1).repeat(1, 1, 8, 8)
+    images[::3, 0, 0, 0] = 1
+    tuned = attacks.tune_epsilon(attacks.FGSM(quantize=False), Band(), images, success=0.5)
+    assert tuned(Band(), images).success.float().mean() == pytest.approx(0.5, abs=0.02)

@@ -19,6 +19,7 @@ from scoreguard.errors import InputError
 from scoreguard.models.context import neutral
 
 Budgeted = TypeVar("Budgeted", bound=FixedBudgetAttack)
+Fools = Callable[[FixedBudgetAttack, Tensor], Tensor]
 _OPENING_STEPS = 10
 
 
@@ -42,23 +43,33 @@ def tune_carlini_wagner(
 
 
 def epsilon_for(attack: Budgeted, sample: Sample, success: float) -> Budgeted:
-    """Bisection in which an image is tried again only while its own outcome is open.
+    if not 0 < success <= 1:
+        raise InputError(f"success must be a share in (0, 1], not {success}")
+    sample = _correct(sample)
+    guesses, fools = _trial(attack, sample)
+    guess = float(guesses.quantile(success))
+    epsilon = _bisected(attack, sample, fools, success, guess)
+    if isinstance(attack, FGSM) and guess > 4 * epsilon:
+        # So long a step overshoots, and spares images that a shorter one would fool.
+        epsilon = _bisected(attack, sample, fools, success, epsilon)
+    return replace(attack, epsilon=epsilon)
+
+
+def _bisected(
+    attack: FixedBudgetAttack, sample: Sample, fools: Fools, success: float, epsilon: float
+) -> float:
+    """Bisection from `epsilon`, in which an image is tried again only while its outcome is open.
 
     What falls to one epsilon is taken to fall to a larger one, so the search costs about three
     runs of the attack, however finely it ends.
     """
-    if not 0 < success <= 1:
-        raise InputError(f"success must be a share in (0, 1], not {success}")
-    sample = _correct(sample)
     count = len(sample.images)
-    guesses, fools = _trial(attack, sample)
     in_levels = attack.quantize and attack.order == math.inf
     smallest = 1 / LEVELS if attack.quantize else 1e-6
     largest = 1.0 if attack.order == math.inf else math.sqrt(sample.images[0].numel())
     low, high = 0.0, math.inf
     rates: dict[float, float] = {}
     open_rows, fallen = torch.arange(count), 0
-    epsilon = float(guesses.quantile(success))
     while len(rates) < 24:
         epsilon = min(max(epsilon, smallest), largest)
         epsilon = round(epsilon * LEVELS) / LEVELS if in_levels else float(f"{epsilon:.3g}")
@@ -73,9 +84,7 @@ def epsilon_for(attack: Budgeted, sample: Sample, success: float) -> Budgeted:
         else:
             high, open_rows = epsilon, open_rows[fell]
         epsilon = 2 * low if high == math.inf else (low + high) / 2
-    return replace(
-        attack, epsilon=min(rates, key=lambda tried: (abs(rates[tried] - success), tried))
-    )
+    return min(rates, key=lambda tried: (abs(rates[tried] - success), tried))
 
 
 def settings_for(attack: CarliniWagner, sample: Sample) -> CarliniWagner:
@@ -114,9 +123,7 @@ def _falls(attack: FixedBudgetAttack, sample: Sample) -> Tensor:
     return fell
 
 
-def _trial(
-    attack: FixedBudgetAttack, sample: Sample
-) -> tuple[Tensor, Callable[[FixedBudgetAttack, Tensor], Tensor]]:
+def _trial(attack: FixedBudgetAttack, sample: Sample) -> tuple[Tensor, Fools]:
     """A linear guess at each image's epsilon, and a function that tries one on some rows."""
     target, device, size = sample.target(), sample.runner.device, sample.runner.batch_size
     batches = zip(sample.images.split(size), sample.labels.split(size), strict=True)
