@@ -33,6 +33,14 @@ def runner(model, images=IMAGES, **options):
     return Classifier(model, **options).runner_for(open_images(images))
 
 
+def test_a_network_with_large_maps_gets_smaller_batches():
+    def batch_size(width):
+        layers = nn.Conv2d(1, width, 1), nn.Conv2d(width, 10, 1), nn.AdaptiveAvgPool2d(1)
+        return runner(nn.Sequential(*layers, nn.Flatten()), device="cpu").batch_size
+
+    assert batch_size(2048) < batch_size(8) / 2
+
+
 def test_a_module_in_training_mode_is_read_in_eval_mode_and_left_as_it_was():
     model = nn.Sequential(material.network(), nn.Dropout(0.5)).train()
     model(torch.tensor(IMAGES)).sum().backward()

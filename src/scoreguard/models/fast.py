@@ -52,6 +52,11 @@ def accelerated(network: nn.Module, example: Tensor) -> nn.Module:
     return network
 
 
+def map_values(network: nn.Module, example: Tensor) -> int:
+    """How many values the convolutions read for one image, which a gradient has to keep."""
+    return sum(shape.numel() for shape in _watch(network, example)[1].values())
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

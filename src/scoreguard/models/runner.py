@@ -22,6 +22,7 @@ from scoreguard.models.outputs import Unsquashed, output_kind
 
 Forward = Callable[[Tensor], Tensor]
 _AGREEMENT = 1e-4
+_BATCH_VALUES = 2**26
 
 
 class Runner:
@@ -55,8 +56,13 @@ class Runner:
         self.fingerprint: NDArray[np.float32] = logits[:PROBES].cpu().numpy()
         self._accelerate = accelerate
         self._scoring = self._quickest(adapter)
-        pixels = 2**17 if self.device.type == "cpu" else 2**21
-        self.batch_size = min(max(pixels // (frame.height * frame.width), 8), 2048)
+        is_cpu = self.device.type == "cpu"
+        size = (2**17 if is_cpu else 2**21) // (frame.height * frame.width)
+        if is_cpu and self.is_accelerated:
+            # A network with large maps is quicker in batches that stay near the cache.
+            values = fast.map_values(self._scoring, self._examples[:2])
+            size = min(size, _BATCH_VALUES // max(values, 1))
+        self.batch_size = min(max(size, 8), 2048)
 
     @property
     def is_accelerated(self) -> bool:
