@@ -160,7 +160,7 @@ def test_tuning_reaches_the_wanted_success(attack, wanted):
 
 
 def test_tuning_lengthens_a_carlini_wagner_that_fails():
-    model, short = Classifier(material.network()), attacks.CarliniWagner(steps=2, rounds=3)
+    model, short = Classifier(material.network()), attacks.CarliniWagner(steps=2, rounds=1)
     short = replace(short, step_size=0.5)
     assert not short(model, IMAGES).success.all()
     assert attacks.tune_carlini_wagner(short, model, IMAGES)(model, IMAGES).success.all()

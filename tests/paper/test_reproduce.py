@@ -1,16 +1,17 @@
+import re
 import sys
 
 import numpy as np
 import pytest
-from material import SHARED, needs_shared
+from material import ROOT, SHARED, needs_shared
 
 from scoreguard import paper
 from scoreguard.data.sources import open_images
 from scoreguard.detection.table import ScoreTable
-from scoreguard.errors import OutputError
+from scoreguard.errors import InputError, OutputError
 from scoreguard.paper import published, tables
 
-TINY = paper.Scale(20, 20, 2, bim_steps=1, cw_rounds=1, epochs=1, training_images=16)
+TINY = paper.Scale(20, 20, 2, bim_steps=1, cw_rounds=1, epochs=1, training_images=16, grow=True)
 
 
 @needs_shared
@@ -46,6 +47,23 @@ def test_the_whole_experiment_at_a_tiny_size(tmp_path):
     (tmp_path / "out/resnet18").rename(tmp_path / "again/resnet18")
     with pytest.raises(OutputError, match="other weights, data or settings"):
         paper.reproduce(tmp_path / "again", ["resnet18"], seed=1, **given)
+
+
+def test_the_committed_scores_give_the_tables_in_the_docs(cli, tmp_path):
+    def figures(text):
+        rows = re.findall(r"^\| (?:VGG19|GoogLeNet|ResNet18) \|.*", text, re.M)
+        return [float(rate) for row in rows for rate in re.findall(r"([\d.]+) \(", row)]
+
+    done = cli("reproduce", "--scores", ROOT / "reproduction", "--out", tmp_path)
+    measured, printed = figures(done.out), figures((ROOT / "docs/paper.md").read_text())
+    assert len(measured) == 12 * 2 + 24 * 6
+    # Another BLAS may tip the search for C and gamma in a row or two.
+    assert np.abs(np.subtract(measured, printed)).mean() < 0.2
+
+
+def test_recomputing_keeps_to_the_named_networks():
+    with pytest.raises(InputError, match=r"no googlenet/scores\.parquet"):
+        paper.recompute(ROOT / "reproduction/8-bit", models=["googlenet"])
 
 
 def test_two_attacks_are_mixed_two_to_one_to_one():

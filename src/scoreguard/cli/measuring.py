@@ -143,13 +143,14 @@ def reproduce(
     from scoreguard import paper
     from scoreguard.paper.markdown import markdown
 
+    names = models.replace(",", " ").split()
     if scores:
         o.refuse_with_scores(weights=weights, full=full, eight_bit=eight_bit)
-        result = paper.recompute(scores, out, overwrite=overwrite)
+        result = paper.recompute(scores, out, models=names, overwrite=overwrite)
     else:
         result = paper.reproduce(
             out,
-            models.replace(",", " ").split(),
+            names,
             data=data,
             weights=weights,
             scale=paper.Scale() if full else None,

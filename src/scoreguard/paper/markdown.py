@@ -6,7 +6,7 @@ from typing import Any
 
 from scoreguard.detection.features import METHODS
 from scoreguard.paper import published
-from scoreguard.report.wording import interval, settings
+from scoreguard.report.wording import settings
 
 
 def markdown(result: dict[str, Any]) -> str:
@@ -19,7 +19,16 @@ def markdown(result: dict[str, Any]) -> str:
     for title, rows in (("2: one attack", published.ATTACKS), ("3: two attacks", published.PAIRS)):
         for figure, name in (("accuracy", "accuracy"), ("f1", "F1")):
             sections += [f"### Table {title}, {name}", _detection(networks, rows, figure)]
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join([*sections, _errors(networks)]) + "\n"
+
+
+def _errors(networks: dict[str, Any]) -> str:
+    rows = [row for found in networks.values() for row in found["detection"].values()]
+    means = [
+        f"`{method}` {100 * mean(1 - row[method]['accuracy']['rate'] for row in rows):.1f}"
+        for method in METHODS
+    ]
+    return f"Mean error over the {len(rows)} rows: {', '.join(means)}."
 
 
 def _attacks(networks: dict[str, Any]) -> str:
@@ -34,7 +43,8 @@ def _attacks(networks: dict[str, Any]) -> str:
                 facts["accuracy"]["count"],
                 _cell(facts["success"]),
             ]
-            cells += [_cell(facts["accuracy"]), accuracy, f"{facts['mean_l2']:.4f}", norm]
+            cells += [_cell(facts["accuracy"]), f"{accuracy:.2f}"]
+            cells += [f"{facts['mean_l2']:.4f}", f"{norm:.4f}"]
             lines.append([title, *cells])
     header = ["Network", "Attack", "Images", "Success", "Accuracy", "Published", "Mean L2"]
     return _table([*header, "Published"], lines)
@@ -55,7 +65,11 @@ def _detection(networks: dict[str, Any], rows: Sequence[str], figure: str) -> st
 
 
 def _cell(rate: dict[str, Any]) -> str:
-    return "n/a" if rate["rate"] is None else f"{100 * rate['rate']:.1f} ({interval(rate)})"
+    if rate["rate"] is None:
+        return "n/a"
+    return "{:.1f} ({:.1f}\N{EN DASH}{:.1f})".format(
+        *(100 * rate[k] for k in ("rate", "low", "high"))
+    )
 
 
 def _table(header: Sequence[str], lines: Sequence[Sequence[Any]]) -> str:

@@ -4,7 +4,7 @@ from torch import nn
 from torchvision import models
 from torchvision.models.googlenet import BasicConv2d
 
-from scoreguard.paper.published import require_network
+from scoreguard.paper.published import networks
 
 MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
@@ -13,7 +13,7 @@ CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 def network(name: str) -> nn.Module:
     """The untrained "vgg19_bn", "googlenet" or "resnet18". It takes images normalised with
     `MEAN` and `STD`, shaped (N, 3, 32, 32)."""
-    require_network(name)
+    (name,) = networks([name])
     return {"vgg19_bn": _vgg19, "googlenet": _googlenet, "resnet18": _resnet18}[name]()
 
 

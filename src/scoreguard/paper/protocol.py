@@ -19,7 +19,7 @@ from scoreguard.models.context import choose_device, neutral
 from scoreguard.paper import tables
 from scoreguard.paper.figure import draw_figure
 from scoreguard.paper.networks import CLASSES, MEAN, STD, network
-from scoreguard.paper.published import ATTACKS, NETWORKS, require_network
+from scoreguard.paper.published import ATTACKS, NETWORKS, networks
 from scoreguard.paper.training import train
 from scoreguard.pipeline import mixture
 from scoreguard.pipeline.generation import Generation
@@ -48,7 +48,7 @@ class Scale:
 
 _TWO_CORES = {
     "vgg19_bn": Scale(1000, 300, 300, epochs=9, grow=True),
-    "googlenet": Scale(500, 200, 200, epochs=7, grow=True),
+    "googlenet": Scale(500, 200, 150, epochs=7, grow=True),
     "resnet18": Scale(2000, 400, 500, epochs=10, grow=True),
 }
 
@@ -75,16 +75,13 @@ def reproduce(
         scale: By default what two cores can do; `Scale()` is the paper's.
         eight_bit: Make the attacks survive rounding to 8 bits, which the paper's need not.
     """
-    if not models:
-        raise InputError(f"name at least one of {', '.join(NETWORKS)}")
-    for name in models:
-        require_network(name)
+    models = networks(models)
     if weights is not None and not Path(weights).is_dir():
         raise InputError(f"the weights folder {weights} does not exist")
     with open_run(out, (*tables.OUTPUTS, FIGURE), overwrite=overwrite) as folder:
         images, scored = open_images(data), {}
         # Figure 1 shows ResNet18, or else the last of the others.
-        for name in (name for name in NETWORKS if name in models):
+        for name in models:
             size = scale or _TWO_CORES[name]
             settings = {"network": name, **asdict(size), "eight_bit": eight_bit, "seed": seed}
             training = {key: settings.pop(key) for key in ("epochs", "training_images", "grow")}
@@ -150,9 +147,6 @@ def _scores(
                 f"{out / SCORES} was made with other weights, data or settings; "
                 "choose another folder, or replace it with --overwrite (overwrite=True)"
             )
-    whole = (
-        seen if len(images) == len(everything) else survey(everything, runner, CLASSES, show=show)
-    )
     order = np.random.default_rng(seed).permutation(len(seen))
     parts = np.where(order < 0.8 * len(seen), FIT, TEST)
     with open_run(out, (SCORES,), overwrite=overwrite) as folder:
@@ -165,6 +159,9 @@ def _scores(
         few = max(len(seen) // 10, 100)
         recipes = generation.recipes(wanted, FIT, counts=(len(seen), 2 * few, few, few))
         table = generation.table_with_views(recipes, 4)
+        # Last, so that a resumed run does not classify every test image again.
+        is_all = len(images) == len(everything)
+        whole = seen if is_all else survey(everything, runner, CLASSES, show=show)
         info = {**table.info, "protocol": made_from | training, "accuracy": whole.accuracy}
         table = replace(table, info=info)
         folder.publish({SCORES: table.write})

@@ -1,5 +1,7 @@
 """The figures that the paper prints, to set beside measured ones. Rates are in percent."""
 
+from collections.abc import Sequence
+
 from scoreguard.errors import InputError
 
 NETWORKS = {"vgg19_bn": "VGG19", "googlenet": "GoogLeNet", "resnet18": "ResNet18"}
@@ -53,6 +55,11 @@ DETECTION = {
 """Tables 2 and 3: the accuracy of the margin and of the SVM, then their F1."""
 
 
-def require_network(name: str) -> None:
-    if name not in NETWORKS:
-        raise InputError(f"unknown network {name!r}; choose from {', '.join(NETWORKS)}")
+def networks(names: Sequence[str]) -> list[str]:
+    """`names`, checked, in the paper's order."""
+    if not names:
+        raise InputError(f"name at least one of {', '.join(NETWORKS)}")
+    for name in names:
+        if name not in NETWORKS:
+            raise InputError(f"unknown network {name!r}; choose from {', '.join(NETWORKS)}")
+    return [name for name in NETWORKS if name in names]

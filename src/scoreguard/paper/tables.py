@@ -1,7 +1,7 @@
 """Tables 1 to 3 from score tables, by the paper's rules: failed attacks count, each row has its
 own detector, and that detector decides at zero."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,13 +26,18 @@ _RESAMPLES = 500
 
 
 def recompute(
-    scores: PathLike, out: PathLike | None = None, *, overwrite: bool = False
+    scores: PathLike,
+    out: PathLike | None = None,
+    *,
+    models: Sequence[str] = tuple(published.NETWORKS),
+    overwrite: bool = False,
 ) -> dict[str, Any]:
-    """The tables from an earlier run's `scores/NETWORK/scores.parquet`, with no model."""
-    paths = {name: Path(scores) / name / SCORES for name in published.NETWORKS}
+    """The tables for those of `models` that have a `scores/NETWORK/scores.parquet`."""
+    paths = {name: Path(scores) / name / SCORES for name in published.networks(models)}
     found = {name: ScoreTable.read(path) for name, path in paths.items() if path.exists()}
     if not found or not all("protocol" in table.info for table in found.values()):
-        raise InputError(f"{scores} holds no NETWORK/{SCORES} that `scoreguard reproduce` wrote")
+        wanted = " or ".join(f"{name}/{SCORES}" for name in paths)
+        raise InputError(f"{scores} holds no {wanted} that `scoreguard reproduce` wrote")
     with open_run(out, OUTPUTS, overwrite=overwrite) as folder:
         result = compute(found)
         folder.publish(outputs(result))
@@ -104,6 +109,8 @@ def _detection(table: ScoreTable) -> dict[str, Any]:
             accuracy_and_f1(called[rows.ravel()], attacked[rows.ravel()]) for rows in resamples
         ]
         low, high = np.quantile(spread, [0.025, 0.975], axis=0).tolist()
+        if (called == attacked).all():  # Then every resample is faultless, which proves too much.
+            low = [rate(called == attacked)["low"]] * 2
         measured[method] = {
             name: {"rate": value, "low": low[i], "high": high[i]}
             for i, (name, value) in enumerate(
