@@ -57,6 +57,11 @@ def fewer():
     }
 
 
+def minimal():
+    """Carlini-Wagner's scores are much like Boundary's, so fit them on as few images."""
+    return {n: accuracies(committed("resnet18"), ["CW"], n / 1600) for n in (160, 320, 1600)}
+
+
 def more():
     """ResNet18 on all 10,000 images, with the run's budgets. BIM is cut short to save time."""
     tuned = committed("resnet18").info["attacks"]
@@ -89,7 +94,7 @@ def rounding():
 
 
 if __name__ == "__main__":
-    experiments = {each.__name__: each for each in (fewer, more, stronger, rounding)}
+    experiments = {each.__name__: each for each in (fewer, minimal, more, stronger, rounding)}
     for name in sys.argv[1:] or experiments:
         print(name, results := experiments[name](), flush=True)
         record(f"paper-{name}", results)
