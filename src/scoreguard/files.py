@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,3 +45,22 @@ def refuse_existing(*paths: PathLike, overwrite: bool) -> None:
                 f"{path} already exists; choose another place, "
                 "or replace it with --overwrite (overwrite=True)"
             )
+
+
+def refuse_inputs(outputs: Iterable[PathLike], inputs: Iterable[Any]) -> None:
+    """No option replaces an input. Of `inputs`, only the paths count, under whatever name."""
+    taken = {_identity(path): path for path in outputs if os.path.exists(path)}
+    for path in inputs if taken else ():
+        if (
+            isinstance(path, str | os.PathLike)
+            and os.path.exists(path)
+            and _identity(path) in taken
+        ):
+            raise OutputError(
+                f"{taken[_identity(path)]} is an input, and would be replaced; choose another place"
+            )
+
+
+def _identity(path: PathLike) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino

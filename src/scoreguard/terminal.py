@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
 
 _bar_is_open = ContextVar("bar_is_open", default=False)
 
@@ -41,3 +43,21 @@ def progress(description: str, total: int, *, show: bool = True) -> Iterator[Cal
             yield bar.update
     finally:
         _bar_is_open.reset(token)
+
+
+@dataclass
+class PassedOver:
+    """Counts the files in a folder that are no pictures."""
+
+    count: int = 0
+    first: Path | None = None
+
+    def __call__(self, path: Path) -> None:
+        self.count, self.first = self.count + 1, self.first or path
+
+    def __str__(self) -> str:
+        if not self.count:
+            return ""
+        if self.count == 1:
+            return f"Passed over 1 file that is no image: {self.first}."
+        return f"Passed over {self.count} files that are no images, such as {self.first}."

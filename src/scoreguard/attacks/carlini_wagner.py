@@ -2,22 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from scoreguard.attacks.approach import approach
 from scoreguard.attacks.base import MinimisingAttack
-from scoreguard.attacks.geometry import each, length, unit
-from scoreguard.attacks.target import Search, Target, linear_distance, margin
+from scoreguard.attacks.geometry import each, length
+from scoreguard.attacks.target import Search, Target, margin
 
 _INSIDE = 0.999
 # Adam's memory is short, because a round is.
 _BETA1, _BETA2 = 0.7, 0.95
 _WORTHWHILE = 0.04
 """The least share of its distance that a round must save for an image to go on."""
-_STRIDE, _STRIDE_GROWTH, _MOST_STRIDES = 0.003, 1.2, 16
-"""The first stride is a change per pixel, over which a network is still about linear."""
 
 
 @dataclass
@@ -69,7 +67,7 @@ class CarliniWagner(MinimisingAttack):
         # A floor, for images that already touch the boundary.
         gap = gap.maximum(1e-3 * logits.std(dim=1))
         size = math.sqrt(search.originals[0].numel())
-        images, distance = self._approach(target, search, gap, gradient)
+        images, distance = approach(target, search, self.confidence, gap, gradient)
         distance = distance.clamp(1e-4, 0.25 * size)
         search.queries, search.done = search.queries + 1, length(gradient) == 0
         infinity = torch.full_like(gap, torch.inf)
@@ -88,34 +86,6 @@ class CarliniWagner(MinimisingAttack):
             found=torch.zeros_like(search.done),
             taken=torch.zeros_like(search.queries),
         )
-
-    def _approach(
-        self, target: Target, search: Search, gap: Tensor, gradient: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Where to start, and how far the boundary is from the original.
-
-        Scores are nearly flat where a model is sure, above all after label smoothing, and a linear
-        estimate from there is many times too long. Such images first walk up the gradient.
-        """
-        images, distance = search.originals.clone(), linear_distance(gap, gradient)
-        stride = _STRIDE * math.sqrt(images[0].numel())
-        going = (distance > 2 * stride) & (length(gradient) > 0)
-        rows = torch.arange(len(images), device=images.device)
-        for _ in range(_MOST_STRIDES):
-            rows, gap, gradient = rows[going], gap[going], gradient[going]
-            if not len(rows):
-                break
-            originals, loss = search.originals[rows], partial(margin, labels=search.labels[rows])
-            before = length(images[rows] - originals)
-            images[rows] = (images[rows] + stride * unit(gradient)).clamp(0, 1)
-            logits, gradient = target.runner.gradient(images[rows], loss, rough=True)
-            search.queries[rows] += 1
-            after, left = length(images[rows] - originals), self.confidence - loss(logits)
-            ahead, crossed = linear_distance(left, gradient), left <= 0
-            distance[rows] = before.lerp(after, gap / (gap - left)).where(crossed, after + ahead)
-            gap, stride = left, stride * _STRIDE_GROWTH
-            going = ~crossed & (ahead > stride)
-        return images, distance
 
     def step(self, target: Target, state: _State) -> None:
         squashed = state.unbounded.tanh()

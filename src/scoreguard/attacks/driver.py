@@ -110,22 +110,21 @@ def run(
     rows = wanted.nonzero()[:, 0]
     advance(count - len(rows))
     _search_all(attack, target, sample, deque(rows.tolist()), result, advance)
-    for part in rows.split(runner.batch_size) if len(rows) else ():
+
+    def recheck(batch: slice) -> None:
+        part = rows[batch]
         search = Search.begin(sample.images[part], sample.labels[part], attack.seed, runner.device)
         search.best = result.images[part].to(runner.device)
         images = attack.finish(target, search)
         logits = runner.scores(images)
         norm = length(images - search.originals, attack.order)
-        success = target.misled(logits, search.labels, safety=1) & (
-            norm <= attack.budget * 1.001 + 1e-6
-        )
-        result.images[part], result.norm[part], result.logits[part] = (
-            images.cpu(),
-            norm.cpu(),
-            logits.cpu(),
-        )
-        result.success[part] = success.cpu() & sample.correct[part]
+        is_within = norm <= attack.budget * 1.001 + 1e-6
+        success = target.misled(logits, search.labels, safety=1) & is_within
+        result.images[part], result.logits[part] = images.cpu(), logits.cpu()
+        result.norm[part], result.success[part] = norm.cpu(), success.cpu() & sample.correct[part]
         result.queries[part] += search.queries.cpu() + 1
+
+    runner.in_batches(recheck, len(rows))
     return result
 
 

@@ -95,18 +95,24 @@ class Target:
         for _ in range(count):
             search.stream = search.stream * _MULTIPLIER % _PRIME
             offsets.append(search.stream % _WINDOWS)
-        windows = self._windows.index_select(0, torch.stack(offsets, dim=1).flatten())
+        starts, size = torch.stack(offsets, dim=1).flatten(), search.originals[0].numel()
+        if starts.is_cpu:
+            windows = torch.stack(
+                [self._sequence[start : start + size] for start in starts.tolist()]
+            )
+        else:  # Reading the starts back would stall the device.
+            windows = self._sequence[starts[:, None] + torch.arange(size, device=starts.device)]
         return windows.view(-1, *search.originals.shape[1:])
 
     def uniform(self, search: Search) -> Tensor:
         return (1 + torch.erf(self.noise(search) / 2**0.5)) / 2
 
     @cached_property
-    def _windows(self) -> Tensor:
+    def _sequence(self) -> Tensor:
         channels, height, width = self.runner.frame.shape
         size = channels * height * width
         sequence = torch.randn(_WINDOWS + size, generator=torch.Generator().manual_seed(0))
-        return sequence.to(self.runner.device).unfold(0, size, 1)
+        return sequence.to(self.runner.device)
 
 
 def linear_distance(gap: Tensor, gradient: Tensor, dual_order: float = 2) -> Tensor:

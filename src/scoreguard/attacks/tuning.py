@@ -42,21 +42,27 @@ def tune_carlini_wagner(
     return settings_for(attack, Sample.read(model, images, labels))
 
 
-def epsilon_for(attack: Budgeted, sample: Sample, success: float) -> Budgeted:
+def epsilon_for(attack: Budgeted, sample: Sample, success: float, most: float = 1) -> Budgeted:
+    """`most` bounds the budget, as a change of every pixel."""
     if not 0 < success <= 1:
         raise InputError(f"success must be a share in (0, 1], not {success}")
     sample = _correct(sample)
     guesses, fools = _trial(attack, sample)
     guess = float(guesses.quantile(success))
-    epsilon = _bisected(attack, sample, fools, success, guess)
+    epsilon = _bisected(attack, sample, fools, success, guess, most)
     if isinstance(attack, FGSM) and guess > 4 * epsilon:
         # So long a step overshoots, and spares images that a shorter one would fool.
-        epsilon = _bisected(attack, sample, fools, success, epsilon)
+        epsilon = _bisected(attack, sample, fools, success, epsilon, most)
     return replace(attack, epsilon=epsilon)
 
 
 def _bisected(
-    attack: FixedBudgetAttack, sample: Sample, fools: Fools, success: float, epsilon: float
+    attack: FixedBudgetAttack,
+    sample: Sample,
+    fools: Fools,
+    success: float,
+    epsilon: float,
+    most: float,
 ) -> float:
     """Bisection from `epsilon`, in which an image is tried again only while its outcome is open.
 
@@ -66,7 +72,7 @@ def _bisected(
     count = len(sample.images)
     in_levels = attack.quantize and attack.order == math.inf
     smallest = 1 / LEVELS if attack.quantize else 1e-6
-    largest = 1.0 if attack.order == math.inf else math.sqrt(sample.images[0].numel())
+    largest = most if attack.order == math.inf else most * math.sqrt(sample.images[0].numel())
     low, high = 0.0, math.inf
     rates: dict[float, float] = {}
     open_rows, fallen = torch.arange(count), 0
@@ -125,20 +131,27 @@ def _falls(attack: FixedBudgetAttack, sample: Sample) -> Tensor:
 
 def _trial(attack: FixedBudgetAttack, sample: Sample) -> tuple[Tensor, Fools]:
     """A linear guess at each image's epsilon, and a function that tries one on some rows."""
-    target, device, size = sample.target(), sample.runner.device, sample.runner.batch_size
-    batches = zip(sample.images.split(size), sample.labels.split(size), strict=True)
-    gradient = torch.cat([target.ascent(x.to(device), y.to(device))[1].cpu() for x, y in batches])
+    target, runner, device = sample.target(), sample.runner, sample.runner.device
+
+    def ascent(rows: slice) -> Tensor:
+        return target.ascent(sample.images[rows].to(device), sample.labels[rows].to(device))[
+            1
+        ].cpu()
+
+    gradient = torch.cat(runner.in_batches(ascent, len(sample.images)))
     dual_order = 1 if attack.order == math.inf else 2
 
     def fools(candidate: FixedBudgetAttack, rows: Tensor) -> Tensor:
         if not isinstance(candidate, FGSM):
             return _falls(candidate, sample.select(rows))
-        outcomes = []
-        for part in rows.split(size):  # FGSM's gradient is the same for every epsilon.
+
+        def step(batch: slice) -> Tensor:  # FGSM's gradient is the same for every epsilon.
+            part = rows[batch]
             search = Search.begin(sample.images[part], sample.labels[part], 0, device)
             search.best = candidate.stepped(search.originals, gradient[part].to(device))
             images = candidate.finish(target, search)
-            outcomes.append(target.is_adversarial(images, search.labels).cpu())
-        return torch.cat(outcomes)
+            return target.is_adversarial(images, search.labels).cpu()
+
+        return torch.cat(runner.in_batches(step, len(rows)))
 
     return linear_distance(margin(sample.logits, sample.labels), gradient, dual_order), fools

@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 from scoreguard.cli import options as o
 from scoreguard.cli.output import verdict_writer
 from scoreguard.errors import InputError
-from scoreguard.terminal import notify
+from scoreguard.terminal import PassedOver, notify
 
 if TYPE_CHECKING:
     from scoreguard.detection.detector import Detector
@@ -33,22 +33,24 @@ def check(
     ] = "table",
     fpr: o.NewRate = None,
     weights: o.Weights = None,
+    preprocess: o.Preprocess = None,
     device: o.Device = None,
 ) -> None:
     """Give a verdict for each image. Exit status: 0 none flagged, 1 some flagged, 2 error."""
+    passed_over = PassedOver()
     if scores:
         from scoreguard.detection.detector import Detector
 
         if paths:
             raise InputError("give images or --scores, not both")
-        o.refuse_with_scores(model=model)
+        o.refuse_with_scores(model=model, preprocess=preprocess)
         loaded = Detector.load(detector).with_fpr(fpr)
         batches = _rows(loaded, scores)
     else:
         if not paths:
             raise InputError("give the images to check, or --scores")
-        guard = o.guard(detector, model, weights, device, fpr)
-        loaded, batches = guard.detector, guard.stream_paths(paths)
+        guard = o.guard(detector, model, weights, device, preprocess, fpr)
+        loaded, batches = guard.detector, guard.stream_paths(paths, passed_over=passed_over)
     write = None
     counts = Counter[str]()
     for names, verdicts in batches:
@@ -60,10 +62,10 @@ def check(
             ] += 1
         sys.stdout.flush()
     if not counts:
-        raise InputError("found no images to check")
+        raise InputError(f"found no images to check. {passed_over}".strip(" ."))
     notify(
         f"{counts['clean']} clean, {counts['flagged']} flagged, "
-        f"{counts['errors']} could not be judged."
+        f"{counts['errors']} could not be judged. {passed_over}".strip()
     )
     raise Exit(2 if counts["errors"] else 1 if counts["flagged"] else 0)
 
@@ -72,7 +74,8 @@ def _rows(detector: "Detector", table: Path) -> Iterator[tuple[list[str], "Verdi
     from scoreguard.detection.user_scores import read_scores
 
     given = read_scores(table)
-    verdicts, names = detector.judge(detector.logits_of(given)), getattr(given, "names", None)
+    logits, errors = detector.logits_of(given)
+    verdicts, names = detector.judge(logits, errors=errors), getattr(given, "names", None)
     for start in range(0, len(verdicts), _ROWS_AT_ONCE):
         rows = slice(start, min(start + _ROWS_AT_ONCE, len(verdicts)))
         yield names[rows] if names else list(map(str, range(rows.start, rows.stop))), verdicts[rows]

@@ -15,14 +15,17 @@ def export(
     out: Annotated[Path, Option(help="The .onnx file to write.")],
     model: o.Model = None,
     weights: o.Weights = None,
+    preprocess: o.Preprocess = None,
     fpr: o.NewRate = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Write the model and its detector as one ONNX graph; without --model, the detector alone."""
     from scoreguard import Detector, deploy
+    from scoreguard.files import refuse_inputs
 
+    refuse_inputs([out], [detector])
     source = (
-        o.guard(detector, model, weights, "cpu", fpr)
+        o.guard(detector, model, weights, "cpu", preprocess, fpr)
         if model
         else Detector.load(detector).with_fpr(fpr)
     )
@@ -41,18 +44,24 @@ def serve(
     max_queue: Annotated[int, Option(min=1, help="Requests in progress; more get 503.")] = 256,
     max_body_mb: Annotated[float, Option(min=0.001, help="Larger requests get 413.")] = 64,
     max_batch: Annotated[int | None, Option(min=1, help="Images checked together.")] = None,
+    max_megapixels: Annotated[
+        float,
+        Option(min=0.001, help="Of one picture, or twice that for JPEG; ten times that a request."),
+    ] = 26,
     weights: o.Weights = None,
+    preprocess: o.Preprocess = None,
     device: o.Device = None,
 ) -> None:
     """Serve verdicts over HTTP: /check, the Open Inference Protocol and /metrics."""
     from scoreguard import deploy
 
     deploy.serve(
-        o.guard(detector, model, weights, device, fpr),
+        o.guard(detector, model, weights, device, preprocess, fpr),
         host=host,
         port=port,
         token=os.environ.get("SCOREGUARD_TOKEN") or None,
         max_queue=max_queue,
         max_batch=max_batch,
         max_body_bytes=int(max_body_mb * 2**20),
+        max_pixels=int(max_megapixels * 1e6),
     )

@@ -41,6 +41,7 @@ def fit(
     labels: o.Labels = True,
     audit: Annotated[bool, Option(help="Put a short audit in the report.")] = True,
     weights: o.Weights = None,
+    preprocess: o.Preprocess = None,
     mean: o.Mean = None,
     std: o.Std = None,
     size: o.Size = None,
@@ -60,14 +61,16 @@ def fit(
         "overwrite": overwrite,
     }
     if scores:
-        o.refuse_with_scores(model=model, data=data, limit=limit, attacks=attacks, ray=ray)
+        o.refuse_with_scores(
+            model=model, preprocess=preprocess, data=data, limit=limit, attacks=attacks, ray=ray
+        )
         print_summary(scoreguard.fit_scores(scores, adversarial, **shared)[1], out)
         return
     o.required(data, "--data (or --scores)")
     guard = scoreguard.fit(
-        o.classifier(model, weights, device, mean, std, size, class_names),
+        o.classifier(model, weights, device, preprocess, mean, std, size, class_names),
         data,
-        views=int(views) if views.removeprefix("-").isdecimal() else views.split(","),
+        views=views,
         attacks=attacks,
         adversarial=adversarial,
         limit=limit,
@@ -88,21 +91,25 @@ def calibrate(
     fpr: o.NewRate = None,
     limit: o.Limit = None,
     weights: o.Weights = None,
+    preprocess: o.Preprocess = None,
     device: o.Device = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Set a new threshold from fresh clean images. No attack runs."""
     from scoreguard.detection.detector import Detector
-    from scoreguard.files import refuse_existing
+    from scoreguard.files import refuse_existing, refuse_inputs
 
+    refuse_inputs([out], [detector, scores, data, model, weights])
     refuse_existing(out, overwrite=overwrite)
     if scores:
-        o.refuse_with_scores(model=model, data=data, limit=limit)
+        o.refuse_with_scores(model=model, preprocess=preprocess, data=data, limit=limit)
         renewed = Detector.load(detector).calibrate(scores, fpr)
     else:
         o.required(data, "--data (or --scores)")
         renewed = (
-            o.guard(detector, model, weights, device).calibrate(data, fpr, limit=limit).detector
+            o.guard(detector, model, weights, device, preprocess)
+            .calibrate(data, fpr, limit=limit)
+            .detector
         )
     renewed.save(out, overwrite=overwrite)
     say(

@@ -26,6 +26,7 @@ def attack(
     seed: o.Seed = 0,
     labels: o.Labels = True,
     weights: o.Weights = None,
+    preprocess: o.Preprocess = None,
     mean: o.Mean = None,
     std: o.Std = None,
     size: o.Size = None,
@@ -38,7 +39,7 @@ def attack(
 
     o.required(data, "--data")
     records = scoreguard.write_attacked(
-        o.classifier(model, weights, device, mean, std, size, class_names),
+        o.classifier(model, weights, device, preprocess, mean, std, size, class_names),
         data,
         out,
         f"{attack}:epsilon={epsilon}" if epsilon else attack,
@@ -63,6 +64,7 @@ def evaluate(
     seed: o.Seed = 0,
     labels: o.Labels = True,
     weights: o.Weights = None,
+    preprocess: o.Preprocess = None,
     device: o.Device = None,
     ray: o.Ray = None,
     overwrite: o.Overwrite = False,
@@ -72,7 +74,7 @@ def evaluate(
 
     o.required(data, "--data")
     metrics = scoreguard.evaluate(
-        o.guard(detector, model, weights, device, fpr),
+        o.guard(detector, model, weights, device, preprocess, fpr),
         data,
         attacks=attacks,
         adversarial=adversarial,
@@ -97,6 +99,7 @@ def audit(
     seed: o.Seed = 0,
     labels: o.Labels = True,
     weights: o.Weights = None,
+    preprocess: o.Preprocess = None,
     device: o.Device = None,
     overwrite: o.Overwrite = False,
 ) -> None:
@@ -106,7 +109,7 @@ def audit(
 
     o.required(data, "--data")
     result = scoreguard.audit(
-        o.guard(detector, model, weights, device),
+        o.guard(detector, model, weights, device, preprocess),
         data,
         epsilons=o.numbers(epsilons) or [],
         limit=limit,

@@ -21,6 +21,10 @@ Model = Annotated[
 ]
 Weights = Annotated[Path | None, Option(help="A state_dict to load into the model.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Chosen automatically.")]
+Preprocess = Annotated[
+    str | None,
+    Option(help="file.py:function, your service's way from a PIL image to the model's input."),
+]
 Mean = Annotated[str | None, Option(help="The model's normalisation, such as 0.485,0.456,0.406.")]
 Std = Annotated[str | None, Option(help="The model's normalisation, such as 0.229,0.224,0.225.")]
 Size = Annotated[str | None, Option(help="The model's input size, such as 224 or 96x128 (HxW).")]
@@ -72,6 +76,7 @@ def classifier(
     model: str | None,
     weights: Path | None,
     device: str | None,
+    preprocess: str | None,
     mean: str | None = None,
     std: str | None = None,
     size: str | None = None,
@@ -87,6 +92,7 @@ def classifier(
         model,
         weights=weights,
         device=device,
+        preprocess=preprocess,
         mean=numbers(mean),
         std=numbers(std),
         size=(sides[0], sides[-1]) if sides else None,
@@ -99,6 +105,7 @@ def guard(
     model: str | None,
     weights: Path | None,
     device: str | None,
+    preprocess: str | None,
     fpr: float | None = None,
 ) -> "Guard":
     from scoreguard.detection.detector import Detector
@@ -107,7 +114,7 @@ def guard(
     required(model, "--model")
     from scoreguard.pipeline.guard import Guard
 
-    return Guard.attach(loaded, classifier(model, weights, device))
+    return Guard.attach(loaded, classifier(model, weights, device, preprocess))
 
 
 def _names(text: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Images that are already in memory: arrays, tensors, PIL images, data sets and loaders."""
 
 import os
+import pickle
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from scoreguard.data.decode import Picture, Pixels, decode
+from scoreguard.data.decode import Picture, Pixels
 from scoreguard.data.image_set import ImageSet, Label
 from scoreguard.errors import InputError
 from scoreguard.tensors import to_numpy
@@ -29,6 +30,8 @@ def from_array(images: Any, channels: int | None = None) -> ImageSet:
 
 def from_sequence(items: Any) -> ImageSet:
     """A list or map-style data set of pictures, (picture, label) pairs or dictionaries."""
+    if isinstance(items, list | tuple):  # A stream can be read only once.
+        items = [_content(item) if _is_stream(item) else item for item in items]
 
     def fetch(row: int) -> tuple[Picture, Label]:
         picture, label = _unpack(items[row])
@@ -39,30 +42,67 @@ def from_sequence(items: Any) -> ImageSet:
         return str(items[row] if is_path else row)
 
     classes = getattr(items, "classes", None)
-    return ImageSet(len(items), fetch, name, tuple(map(str, classes)) if classes else None)
+    listed = items if isinstance(items, list | tuple) else ()
+    files = [Path(item) for item in listed if isinstance(item, str | os.PathLike)]
+    return ImageSet(
+        len(items), fetch, name, tuple(map(str, classes)) if classes else None, files=files
+    )
 
 
 def from_iterable(items: Iterable[Any]) -> ImageSet:
     """A loader or generator. It runs once, into a temporary file, since it may shuffle."""
     spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the image set
-    offsets: list[int] = []
+    places: list[int | Path] = []
     labels: list[Label] = []
     for item in items:
         pictures, item_labels = _unpack(item)
         part = from_array(pictures) if hasattr(pictures, "shape") else from_sequence([pictures])
         for row in range(len(part)):
-            offsets.append(spool.tell())
-            np.save(spool, decode(part.fetch(row)[0]))
+            picture = part.fetch(row)[0]
+            places.append(picture if isinstance(picture, Path) else spool.tell())
+            if not isinstance(picture, Path):
+                pickle.dump(_whole(picture), spool)
         if item_labels is None:
             labels += [None] * len(part)
         else:
             labels += as_labels(item_labels, len(part))
 
     def fetch(row: int) -> tuple[Picture, Label]:
-        spool.seek(offsets[row])
-        return np.load(spool), labels[row]
+        if isinstance(place := places[row], Path):
+            return place, labels[row]
+        spool.seek(place)
+        return pickle.load(spool), labels[row]
 
-    return ImageSet(len(offsets), fetch)
+    return ImageSet(
+        len(places), fetch, lambda row: str(row if isinstance(places[row], int) else places[row])
+    )
+
+
+def _whole(picture: Picture) -> Picture:
+    """A PIL image as its file, where pickling would lose frames or fail on damage."""
+    if isinstance(picture, Image.Image):
+        is_unread = bool(getattr(picture, "tile", None))
+        if is_unread or getattr(picture, "is_animated", False):
+            if file := getattr(picture, "fp", None):
+                return _content(file)
+            if name := getattr(picture, "filename", None):
+                return Path(name).read_bytes()
+    return picture
+
+
+def _is_stream(item: Any) -> bool:
+    return hasattr(item, "read") and not (hasattr(item, "seekable") and item.seekable())
+
+
+def _content(file: Any) -> bytes:
+    """All of a file object, which is left where it stood."""
+    if _is_stream(file):
+        return bytes(file.read())
+    position = file.tell()
+    file.seek(0)
+    content = bytes(file.read())
+    file.seek(position)
+    return content
 
 
 def as_labels(labels: Any, count: int | None = None) -> list[Label]:
@@ -76,7 +116,8 @@ def as_labels(labels: Any, count: int | None = None) -> list[Label]:
         return list(values.astype(str).tolist())
     if not (values == np.round(values)).all():
         raise InputError("labels must be whole class indices or class names")
-    return list(values.astype(np.int64).tolist())
+    # Hugging Face marks a withheld label as -1.
+    return [None if label == -1 else label for label in values.astype(np.int64).tolist()]
 
 
 def _unpack(item: Any) -> tuple[Any, Any]:
@@ -93,8 +134,12 @@ def _unpack(item: Any) -> tuple[Any, Any]:
 def _picture(item: Any) -> Picture:
     if isinstance(item, Image.Image | bytes):
         return item
+    if isinstance(item, bytearray | memoryview):
+        return bytes(item)
     if isinstance(item, str | os.PathLike):
         return Path(item)
+    if hasattr(item, "read"):
+        return _content(item)
     single = from_array(item)
     if len(single) != 1:
         raise InputError(f"expected one image in each item, got shape {tuple(np.shape(item))}")

@@ -2,17 +2,22 @@
 
 import io
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
-from scoreguard.errors import InputError, UnreadableImageError, describe
+from scoreguard.data.appearance import Appearance
+from scoreguard.errors import InputError, ScoreguardError, UnreadableImageError, describe
 
 MAX_PIXELS = 120_000_000
+"""In one file, over all of its frames."""
+MAX_SIDE = 65_535
 
 Pixels = NDArray[np.float32]
 """Values in [0, 1], shaped (channels, height, width) or a batch of such."""
@@ -26,9 +31,9 @@ _NOT_PICTURES = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
 class Frame:
     """The shape that a model takes, and how pictures of another size are brought to it.
 
-    With `crop`, the picture is scaled until the frame covers that share of its short side, and
-    the centre is cut out. Without, it is stretched. A picture that already has the frame's size
-    is never resampled, since that would change the very perturbation under test.
+    `resize` is the model's own way, where it has one. Otherwise, with `crop`, the picture is
+    scaled until the frame covers that share of its short side, and the centre is cut out.
+    Without, it is stretched.
     """
 
     channels: int
@@ -38,31 +43,55 @@ class Frame:
     interpolation: str = "bilinear"
     floors_crop: bool = False
     """Whether an odd margin is rounded down, as in transformers, or as in torchvision."""
+    resize: Callable[[Image.Image], Pixels] | None = field(default=None, compare=False)
+    always_resizes: bool = False
+    """Whether a picture that already has the frame's size goes through `resize` too."""
+    source: tuple[int, int, int] = field(default=(3, 360, 480), compare=False)
+    """The usual shape of the pictures that this frame was chosen for."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width first, as Pillow has it."""
+        return self.width, self.height
+
 
 @cache
 def readable_formats() -> tuple[str, ...]:
+    from pillow_heif import register_heif_opener
+
     Image.init()
+    register_heif_opener()
     return tuple(name for name in Image.ID if name not in _NOT_PICTURES)
 
 
 def decode(picture: Picture, frame: Frame | None = None) -> Pixels:
     """Return (channels, height, width) pixels: in `frame`, or else in the picture's own shape."""
-    if isinstance(picture, np.ndarray):
-        if frame is None or picture.shape == frame.shape:
-            return picture
-        if len(picture) not in (1, 3, 4):
-            raise InputError(f"the model takes images shaped {frame.shape}, not {picture.shape}")
-        if not np.isfinite(picture).all():
-            raise UnreadableImageError("the image holds NaN or infinity")
-        picture = to_pillow(picture)
+    if isinstance(picture, np.ndarray) and (frame is None or picture.shape == frame.shape):
+        return picture
+    with opened(picture) as image:
+        shown = Appearance(image).rendered()
+        return to_pixels(shown) if frame is None else framed(shown, frame)
+
+
+@contextmanager
+def opened(picture: Picture, formats: tuple[str, ...] | None = None) -> Iterator[Image.Image]:
+    """The picture, undecoded and within the limits. Any failure to decode it names the cause."""
     try:
-        image = _as_shown(picture)
-    except UnreadableImageError:
+        if isinstance(picture, np.ndarray):
+            yield _from_array(picture)
+        elif isinstance(picture, Image.Image):
+            yield within_limits(picture)
+        else:
+            source = io.BytesIO(picture) if isinstance(picture, bytes) else picture
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(source, formats=formats or readable_formats())
+            with image:
+                yield within_limits(image)
+    except ScoreguardError:
         raise
     except Image.UnidentifiedImageError as error:
         raise UnreadableImageError(
@@ -70,8 +99,37 @@ def decode(picture: Picture, frame: Frame | None = None) -> Pixels:
         ) from error
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise UnreadableImageError(f"cannot be decoded ({describe(error)})") from error
-    if frame is not None:
-        image = _resized(image.convert("L" if frame.channels == 1 else "RGB"), frame)
+
+
+def within_limits(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise UnreadableImageError(
+            f"{image.width} x {image.height} pixels is over the limit of {MAX_PIXELS:,} in all "
+            f"and {MAX_SIDE:,} a side"
+        )
+    return image
+
+
+def framed(image: Image.Image, frame: Frame) -> Pixels:
+    """A grey or RGB image in `frame`. One of that size is not resampled unless the service does
+    so, since that would change the very perturbation under test."""
+    if frame.resize and (frame.always_resizes or image.size != frame.size):
+        pixels = frame.resize(image)
+        if pixels.shape != frame.shape:
+            raise UnreadableImageError(
+                f"the model's preprocessing turns {image.width} x {image.height} pixels into the "
+                f"shape {pixels.shape}, and the detector is for {frame.shape}"
+            )
+        return pixels
+    return to_pixels(_resized(in_channels(image, frame.channels), frame))
+
+
+def in_channels(image: Image.Image, channels: int) -> Image.Image:
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def to_pixels(image: Image.Image) -> Pixels:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) / np.float32(255)
 
 
@@ -86,49 +144,16 @@ def encode(pixels: Pixels, format: str = "PNG", **options: int) -> bytes:
     return buffer.getvalue()
 
 
-def _as_shown(picture: Path | bytes | Image.Image) -> Image.Image:
-    if isinstance(picture, Image.Image):
-        return _flattened(picture)
-    source = io.BytesIO(picture) if isinstance(picture, bytes) else picture
-    with (
-        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-        Image.open(source, formats=readable_formats()) as image,
-    ):
-        return _flattened(image)
-
-
-def _flattened(image: Image.Image) -> Image.Image:
-    """Upright, 8 bits deep, grey or RGB, and over white where it is transparent."""
-    if image.width * image.height > MAX_PIXELS:
-        raise UnreadableImageError(
-            f"{image.width} x {image.height} pixels is over the limit of {MAX_PIXELS:,}"
-        )
-    image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":
-        image = _eight_bits_deep(image)
-    mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert(mode)
-
-
-def _eight_bits_deep(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep images at 255, which turns most of them white."""
-    values = np.asarray(image, dtype=np.float32)
-    if not (values.min() >= 0 and values.max() <= 65535):
-        raise UnreadableImageError(
-            f"pixel values from {values.min():g} to {values.max():g} have no agreed brightness"
-        )
-    if image.mode.startswith("I;16") or values.max() > 255:
-        white = 65535
-    else:
-        white = 1 if image.mode == "F" and values.max() <= 1 else 255
-    return to_pillow(values[None] / np.float32(white))
+def _from_array(pixels: Pixels) -> Image.Image:
+    if len(pixels) not in (1, 3, 4):
+        raise InputError(f"an image shaped {pixels.shape} cannot be brought to the model's shape")
+    if not np.isfinite(pixels).all():
+        raise UnreadableImageError("the image holds NaN or infinity")
+    return to_pillow(pixels)
 
 
 def _resized(image: Image.Image, frame: Frame) -> Image.Image:
-    size = (frame.width, frame.height)
+    size = frame.size
     if image.size == size:
         return image
     resample = Image.Resampling[frame.interpolation.upper()]

@@ -8,46 +8,71 @@ from pathlib import Path
 
 from PIL import Image
 
-from scoreguard.data.decode import readable_formats
+from scoreguard.data.decode import opened, readable_formats
 from scoreguard.data.image_set import ImageSet
+from scoreguard.errors import UnreadableImageError
 
-_SPLITS = ("test", "validation", "valid", "val", "dev", "train", "training")
+HELD_OUT = ("test", "validation", "valid", "val", "dev")
+_SPLITS = (*HELD_OUT, "train", "training")
 # Pillow needs a plug-in for these. They get an error verdict instead of passing unseen.
-_OTHER_PICTURES = {".heic", ".heif", ".jxl", ".svg", ".dng", ".cr2", ".nef", ".arw", ".dcm"}
-_COMMON_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_OTHER_PICTURES = {".jxl", ".svg", ".dng", ".cr2", ".nef", ".arw", ".dcm"}
+# Files that begin like these are pictures, however damaged the rest is.
+_SIGNATURES = (
+    b"\x89PNG",
+    b"\xff\xd8\xff",
+    b"GIF8",
+    b"II*\0",
+    b"MM\0*",
+    b"\xff\x0a",
+    b"\0\0\0\x0cJXL",
+)
 
 
-def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every file below `folder` in name order, through links, less hidden and system entries."""
-    if folder.resolve() in above:
+def walk(
+    folder: Path, *, everything: bool = False, above: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """Every file below `folder` in name order, through links.
+
+    With `everything`, hidden and system folders are entered too, and a folder that cannot be
+    listed is yielded itself, for the caller to report.
+    """
+    if (real := folder.resolve()) in above:
         return
-    for name in sorted(os.listdir(folder)):
-        if name.startswith(".") or name in ("__MACOSX", "@eaDir"):
-            continue
-        path = folder / name
-        if path.is_dir():
-            yield from walk(path, above | {folder.resolve()})
-        elif path.is_file() or not path.exists():  # A broken link is reported; a pipe would hang.
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError:
+        if not everything:
+            raise
+        yield folder
+        return
+    for name in names:
+        if not os.path.isdir(path := folder / name):
             yield path
+        elif everything or not (name.startswith(".") or name in ("__MACOSX", "@eaDir")):
+            yield from walk(path, everything=everything, above=above | {real})
 
 
 def is_picture(path: Path) -> bool:
-    """By its extension or, for uploads stored under any name, by its first bytes."""
-    if path.suffix.lower() in _picture_extensions():
+    """By its extension or, for uploads stored under any name, by its content.
+
+    What cannot be opened might be one. A pipe or device is none, since reading it would hang.
+    """
+    if os.path.exists(path) and not os.path.isfile(path):
+        return os.path.isdir(path)
+    # macOS keeps a file's attributes beside it, under its name with this prefix.
+    if path.suffix.lower() in _picture_extensions() and not path.name.startswith("._"):
         return True
     try:
-        with Image.open(path, formats=_COMMON_FORMATS):
+        with path.open("rb") as file:
+            start = file.read(16)
+        if start.startswith(_SIGNATURES) or start[8:12] in (b"WEBP", b"avif", b"heic"):
             return True
-    except Image.DecompressionBombError:
+        with opened(path):
+            return True
+    except OSError:
         return True
-    except (OSError, ValueError):
-        return False
-
-
-def picture_files(paths: Iterable[Path]) -> Iterator[Path]:
-    """Each named file, and the pictures below each named folder."""
-    for path in paths:
-        yield from filter(is_picture, walk(path)) if path.is_dir() else [path]
+    except UnreadableImageError as error:
+        return error.__cause__ is None or isinstance(error.__cause__, Image.DecompressionBombError)
 
 
 def from_folder(folder: Path) -> ImageSet:
@@ -55,7 +80,7 @@ def from_folder(folder: Path) -> ImageSet:
     splits = {child.name.lower(): child for child in folder.iterdir() if child.is_dir()}
     split = preferred_split(splits)
     root = splits[split] if split else folder
-    names = [str(path.relative_to(root)) for path in picture_files([root])]
+    names = [str(path.relative_to(root)) for path in filter(is_picture, walk(root))]
     classes = [name.split(os.sep)[0] if os.sep in name else None for name in names]
     labelled = None not in classes and len(set(classes)) > 1
     return ImageSet(
@@ -64,13 +89,14 @@ def from_folder(folder: Path) -> ImageSet:
         lambda row: str(root / names[row]),
         tuple(sorted(set(map(str, classes)))) if labelled else None,
         split or preferred_split([folder.name.lower()]),
+        [root / name for name in names],
     )
 
 
 def preferred_split(names: Iterable[str]) -> str | None:
     """The split that the classifier is least likely to have been trained on."""
     present = set(names)
-    if not present & set(_SPLITS[:-2]) and len(present) > 1:
+    if not present & set(HELD_OUT) and len(present) > 1:
         return None  # "train" among other folders is a class: the vehicle.
     return next((split for split in _SPLITS if split in present), None)
 
@@ -83,5 +109,5 @@ def split_of(path: Path) -> str | None:
 
 @cache
 def _picture_extensions() -> frozenset[str]:
-    known = Image.registered_extensions()
-    return frozenset({e for e in known if known[e] in readable_formats()} | _OTHER_PICTURES)
+    formats, known = readable_formats(), Image.registered_extensions()
+    return frozenset({e for e in known if known[e] in formats} | _OTHER_PICTURES)

@@ -10,6 +10,7 @@ DESCRIPTIONS = {
     "noise": "Gaussian noise with a standard deviation of 4/255",
     "jpeg": "JPEG at quality 75",
     "resize": "Shrunk to 75% and enlarged again",
+    "readings": "Files that services read in several ways, under all of them",
 }
 
 
@@ -30,3 +31,14 @@ def change(kind: str, image: Pixels, rng: np.random.Generator, *, varied: bool =
     scale = rng.uniform(0.65, 0.95) if varied else 0.75
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
     return decode(to_pillow(image).resize(size, Image.Resampling.BILINEAR), frame)
+
+
+def another_shot(image: Pixels, rng: np.random.Generator) -> Pixels:
+    """Shifted by up to a sixteenth, and a little brighter or darker. No model should mind that."""
+    reach = [max(1, side // 16) for side in image.shape[1:]]
+    top, left = (rng.integers(2 * most + 1) for most in reach)
+    padded = np.pad(image, [(0, 0), *((most, most) for most in reach)], mode="edge")
+    shifted = padded[:, top : top + image.shape[1], left : left + image.shape[2]]
+    return np.rint(shifted * (255 * rng.uniform(0.85, 1.1))).clip(0, 255).astype(
+        np.float32
+    ) / np.float32(255)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,13 @@ class ImageSet:
     """The data's own names, in the data's own order."""
     split: str | None = None
     """The split that was picked, such as "test", where the data has any."""
+    files: Sequence[Path] = ()
+    """What the images are read from, which no output may replace."""
+
+    @staticmethod
+    def join(parts: Sequence["ImageSet"]) -> "ImageSet":
+        places = [(part, row) for part in parts for row in range(len(part))]
+        return ImageSet(len(places), lambda row: places[row][0].fetch(places[row][1]))
 
     def __len__(self) -> int:
         return self.count

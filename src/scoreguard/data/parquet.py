@@ -19,7 +19,16 @@ _BLOCK_ROWS = 256
 
 def from_parquet(paths: Sequence[Path], split: str | None) -> ImageSet:
     reader = _Reader(paths)
-    return ImageSet(len(reader), reader.fetch, reader.name, reader.class_names, split)
+    return ImageSet(len(reader), reader.fetch, reader.name, reader.class_names, split, paths)
+
+
+def has_labels(path: Path) -> bool:
+    try:
+        names = [key for key in LABEL_KEYS if key in pq.read_schema(path).names][:1]
+        labels = pq.read_table(path, columns=names).columns
+    except (pa.ArrowException, OSError):
+        return False
+    return any(label not in (None, -1) for column in labels for label in column.to_pylist())
 
 
 class _Reader:
@@ -61,7 +70,7 @@ class _Reader:
             cell = self._block[self._image][offset].as_py()
             label = self._block[self._label][offset].as_py() if self._label else None
         except (pa.ArrowException, OSError, KeyError, StopIteration) as error:
-            raise InputError(f"{self.name(row)} cannot be read ({describe(error)})") from error
+            raise UnreadableImageError(f"the row cannot be read ({describe(error)})") from error
         content = cell.get("bytes") if isinstance(cell, dict) else cell
         if content is None:
             raise UnreadableImageError("the row holds no image bytes")
@@ -80,7 +89,8 @@ class _Reader:
             self._blocks = file.iter_batches(_BLOCK_ROWS, [number], columns, use_threads=False)
             self._group, self._block, self._block_start = group, [], int(self._starts[group])
         while row >= self._block_start + len(self._block):
-            self._block_start += len(self._block)
+            # After a failure the blocks are used up, so the rest of the group fails at once.
+            self._block_start, self._block = self._block_start + len(self._block), []
             self._block = next(self._blocks)
 
 

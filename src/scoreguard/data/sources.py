@@ -5,11 +5,12 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from PIL import Image
 from scoreguard.data import arrays, folders
 from scoreguard.data.cifar10 import cifar10
 from scoreguard.data.image_set import ImageSet
-from scoreguard.errors import InputError, describe
+from scoreguard.errors import InputError, UnreadableImageError, describe
 from scoreguard.files import PathLike
 
 DATA_SUFFIXES = (".parquet", ".npz", ".npy")
@@ -50,22 +51,44 @@ def open_training_images(source: PathLike) -> ImageSet:
     return open_images(tables or path / "train")
 
 
-def open_lazily(paths: Iterable[Path], size: int, channels: int) -> Iterator[ImageSet]:
-    """All that is under `paths`, of every split: `size` pictures or one data file at a time."""
+def open_everything(
+    paths: Iterable[Path], size: int, channels: int, passed_over: Callable[[Path], None]
+) -> Iterator[ImageSet]:
+    """All that is under `paths`, of every split: `size` pictures or one data file at a time.
+
+    A data file that cannot be opened counts as one unreadable image.
+    """
 
     def files() -> Iterator[Path]:
         for path in paths:
-            found = folders.picture_files([path])
-            is_empty = True
-            for file in found:
-                is_empty = False
-                yield file
-            if is_empty:
-                yield from filter(_is_parquet, folders.walk(path))
+            is_folder = os.path.isdir(path)
+            for file in folders.walk(path, everything=True) if is_folder else [path]:
+                if not is_folder or _is_data(file) or folders.is_picture(file):
+                    yield file
+                else:
+                    passed_over(file)
 
-    for is_data, group in groupby(files(), lambda path: path.suffix.lower() in DATA_SUFFIXES):
+    for is_data, group in groupby(files(), _is_data):
         while chunk := list(islice(group, 1 if is_data else size)):
-            yield _open_path(chunk[0], channels) if is_data else arrays.from_sequence(chunk)
+            yield _data_file(chunk[0], channels) if is_data else arrays.from_sequence(chunk)
+
+
+def _is_data(path: Path) -> bool:
+    """By its extension, unless it is a picture under a wrong one."""
+    is_named_so = path.suffix.lower() in DATA_SUFFIXES and not path.name.startswith("._")
+    return is_named_so and os.path.isfile(path) and not folders.is_picture(path)
+
+
+def _data_file(path: Path, channels: int) -> ImageSet:
+    try:
+        return _open_path(path, channels)
+    except (InputError, OSError) as error:
+        reason = str(error)
+
+    def fetch(_: int) -> NoReturn:
+        raise UnreadableImageError(reason)
+
+    return ImageSet(1, fetch, lambda _: str(path))
 
 
 def _open(source: Any, channels: int | None) -> ImageSet:
@@ -73,7 +96,7 @@ def _open(source: Any, channels: int | None) -> ImageSet:
         return source
     if isinstance(source, str | os.PathLike):
         return _open_path(Path(source), channels)
-    if isinstance(source, Image.Image | bytes):
+    if isinstance(source, Image.Image | bytes | bytearray | memoryview) or hasattr(source, "read"):
         return arrays.from_sequence([source])
     if hasattr(source, "__array__"):
         return arrays.from_array(source, channels)
@@ -102,7 +125,7 @@ def _open_path(path: Path, channels: int | None) -> ImageSet:
         if matches := sorted(glob.glob(str(path))):
             return _open(matches, channels)
         raise InputError(f"{path} does not exist")
-    if _is_parquet(path):
+    if path.suffix.lower() == ".parquet":
         return _open_parquet([path], None)
     if path.suffix.lower() in DATA_SUFFIXES:
         return _open_numpy(path, channels)
@@ -110,16 +133,24 @@ def _open_path(path: Path, channels: int | None) -> ImageSet:
 
 
 def _is_parquet(path: Any) -> bool:
-    return isinstance(path, str | os.PathLike) and Path(path).suffix.lower() == ".parquet"
+    is_path = isinstance(path, str | os.PathLike) and not Path(path).name.startswith(".")
+    return is_path and Path(path).suffix.lower() == ".parquet"
 
 
 def _open_parquet(paths: list[Path], folder: Path | None) -> ImageSet:
     """Files that the user named are all read; in a folder, only the held-out split is."""
-    from scoreguard.data.parquet import from_parquet
+    from scoreguard.data.parquet import from_parquet, has_labels
 
     splits = [folders.split_of(p.relative_to(folder or p.parent)) for p in paths]
     split = folders.preferred_split(filter(None, splits))
     if folder and split:
+        # A competition's test split withholds its labels.
+        labelled = {
+            its
+            for path, its in zip(paths, splits, strict=True)
+            if its in folders.HELD_OUT and has_labels(path)
+        }
+        split = folders.preferred_split(filter(None, labelled)) or split
         paths = [path for path, its in zip(paths, splits, strict=True) if its == split]
     elif "train" in splits:
         split = "train"
@@ -137,10 +168,10 @@ def _open_numpy(path: Path, channels: int | None) -> ImageSet:
                     raise KeyError(f"no array named 'images' among {archive.files}")
                 labels = archive.get("labels")
                 pixels = _mapped(archive.zip, "images.npy")
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} cannot be read as images ({describe(error)})") from error
     images = open_images(pixels, labels, channels=channels)
-    return replace(images, name=lambda row: f"{path}#{row}")
+    return replace(images, name=lambda row: f"{path}#{row}", files=[path])
 
 
 def _mapped(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:

@@ -1,7 +1,10 @@
-"""Checking concurrent requests' images together, on one thread beside the event loop."""
+"""Checking concurrent requests' images together, on threads beside the event loop."""
 
 import asyncio
+import threading
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,14 +27,28 @@ class _Job:
 _Share = tuple[_Job, range]
 
 
+class FairLock:
+    """A thread that lets go cannot take it again ahead of one that is waiting."""
+
+    def __init__(self) -> None:
+        self._door, self._room = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._door:
+            self._room.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._room.release()
+
+
 class Batcher:
     """A lone request is checked at once. Under load, a batch holds what arrived meanwhile."""
 
-    def __init__(self, guard: Guard, max_batch: int) -> None:
-        self._guard, self._max_batch = guard, max_batch
+    def __init__(self, guard: Guard, max_batch: int, count_batch: Callable[[], None]) -> None:
+        self._guard, self._max_batch, self._count_batch = guard, max_batch, count_batch
+        self._thread = ThreadPoolExecutor(1)
         self._waiting: deque[_Job] = deque()
         self._worker: asyncio.Task[None] | None = None
-        self.batches = 0
 
     async def check(self, images: ImageSet) -> Verdicts:
         job = _Job(images, asyncio.get_running_loop().create_future())
@@ -42,8 +59,8 @@ class Batcher:
 
     async def _work(self) -> None:
         while shares := self._next_batch():
-            results = await asyncio.to_thread(self._judge, shares)
-            self.batches += 1
+            results = await asyncio.wrap_future(self._thread.submit(self._judge, shares))
+            self._count_batch()
             for (job, _), result in zip(shares, results, strict=True):
                 if job.answer.done():
                     continue
@@ -81,11 +98,8 @@ class Batcher:
 
     def _judge(self, shares: list[_Share]) -> list[Verdicts | Exception]:
         try:
-            read = [job.images.read(rows, self._guard.runner.frame) for job, rows in shares]
-            verdicts = self._guard.check_pixels(
-                np.concatenate([batch.pixels for batch in read]),
-                errors=[error for batch in read for error in batch.errors],
-            )
+            images = ImageSet.join([job.images.subset(rows) for job, rows in shares])
+            verdicts = self._guard.check_rows(images, range(len(images)))
         except Exception as error:  # Only the request that caused it may fail.
             return [error] if len(shares) == 1 else [self._judge([share])[0] for share in shares]
         ends = np.cumsum([len(rows) for _, rows in shares]).tolist()

@@ -3,8 +3,9 @@
 import asyncio
 import hmac
 import time
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -14,8 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from scoreguard.deploy.monitoring import Monitor
 
 BODY_SECONDS = 30
-"""How long a client may take to send its body, since it holds a place in the queue meanwhile."""
-_LARGEST_BODIES_AT_ONCE = 16
+_LARGEST_BODIES_AT_ONCE, _LEAST_ROOM = 4, 2**26
 
 
 def error_response(
@@ -25,7 +25,16 @@ def error_response(
 
 
 @dataclass(eq=False)
+class _Body:
+    deadline: asyncio.Timeout
+    chunks: deque[bytes] = field(default_factory=deque)
+    size: int = 0
+
+
+@dataclass(eq=False)
 class Gate:
+    """A request takes a place in the queue once all of it is here, so slow ones lock nobody out."""
+
     app: ASGIApp
     monitor: Monitor
     token: str | None
@@ -33,6 +42,7 @@ class Gate:
     max_body_bytes: int
     requests: int = 0
     held_bytes: int = 0
+    arriving: set[_Body] = field(default_factory=set)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -69,40 +79,65 @@ class Gate:
         self._require_size(int(headers.get("content-length", 0)))
         if headers.get("content-encoding", "identity") != "identity":
             raise HTTPException(415, "compressed bodies are not accepted")
-        if self.requests >= self.max_queue:
-            raise _busy()
-        body = bytearray()
-        self.requests += 1
+        self._require_place()
+        body = _Body(asyncio.timeout(BODY_SECONDS))
         try:
             if await self._read(receive, body):
-                await self._answer(scope, body, receive, send)
+                self._require_place()
+                self.requests += 1
+                try:
+                    await self._answer(scope, body, receive, send)
+                finally:
+                    self.requests -= 1
         finally:
-            self.requests -= 1
-            self.held_bytes -= len(body)
+            self.held_bytes -= body.size
 
-    async def _read(self, receive: Receive, body: bytearray) -> bool:
+    async def _read(self, receive: Receive, body: _Body) -> bool:
         """Fill `body`. False if the client left first."""
+        self.arriving.add(body)
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            async with body.deadline:
                 while (message := await receive())["type"] == "http.request":
-                    body += message["body"]
+                    body.chunks.append(message["body"])
+                    body.size += len(message["body"])
                     self.held_bytes += len(message["body"])
-                    self._require_size(len(body))
-                    if self.held_bytes > _LARGEST_BODIES_AT_ONCE * self.max_body_bytes:
+                    self._require_size(body.size)
+                    self._make_room()
+                    if body not in self.arriving:
                         raise _busy()
                     if not message.get("more_body"):
                         return True
         except TimeoutError:
+            if body not in self.arriving:
+                raise _busy() from None
             raise HTTPException(
                 408, f"the body took over {BODY_SECONDS} s to arrive", {"Connection": "close"}
             ) from None
+        finally:
+            self.arriving.discard(body)
         return False
 
-    async def _answer(self, scope: Scope, body: bytearray, receive: Receive, send: Send) -> None:
+    def _make_room(self) -> None:
+        """When memory is short, the largest unfinished bodies give way."""
+        room = max(_LARGEST_BODIES_AT_ONCE * self.max_body_bytes, _LEAST_ROOM)
+        while self.held_bytes > room and self.arriving:
+            largest = max(self.arriving, key=lambda body: body.size)
+            self.arriving.remove(largest)
+            self.held_bytes, largest.size = self.held_bytes - largest.size, 0
+            largest.chunks.clear()
+            if not largest.deadline.expired():
+                largest.deadline.reschedule(0)
+
+    def _require_place(self) -> None:
+        if self.requests >= self.max_queue:
+            raise _busy()
+
+    async def _answer(self, scope: Scope, body: _Body, receive: Receive, send: Send) -> None:
         """Run the route, and drop its work if the client leaves."""
 
         async def replay() -> Message:
-            return {"type": "http.request", "body": bytes(body), "more_body": False}
+            chunk = body.chunks.popleft() if body.chunks else b""
+            return {"type": "http.request", "body": chunk, "more_body": bool(body.chunks)}
 
         route = asyncio.ensure_future(self.app(scope, replay, send))
         leaving = asyncio.ensure_future(receive())

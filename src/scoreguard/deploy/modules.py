@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from scoreguard.data.arrays import RANGE_TOLERANCE
-from scoreguard.detection.calibration import p_values
+from scoreguard.detection.calibration import is_flagged, p_values
 from scoreguard.detection.detector import LARGEST_LOGIT, Detector
-from scoreguard.detection.scores import to_logits
+from scoreguard.detection.scores import as_output, to_logits
 from scoreguard.errors import InputError, ModelError
 from scoreguard.pipeline.guard import Guard
 from scoreguard.views import logits_under
@@ -34,8 +34,6 @@ class DetectorModule(nn.Module):
     A row that is not finite is flagged, with NaN for its score and p-value.
     """
 
-    threshold: Tensor
-
     def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
@@ -43,7 +41,6 @@ class DetectorModule(nn.Module):
         detector.converted(
             lambda array: self.register_buffer(f"array{len(self._buffers)}", torch.tensor(array))
         )
-        self.register_buffer("threshold", torch.tensor(detector.threshold, dtype=torch.float64))
 
     def forward(self, outputs: Tensor) -> Decision:
         outputs = outputs[:, None] if outputs.ndim == 2 else outputs
@@ -52,22 +49,18 @@ class DetectorModule(nn.Module):
             raise InputError(
                 f"(1 + views, outputs) must be {wanted}, not {tuple(outputs.shape[1:])}"
             )
-        logits = to_logits(
-            outputs.to(self.threshold.device, torch.float32), self.detector.info["output"]
-        )
-        usable = (logits.abs() < LARGEST_LOGIT).flatten(1).all(dim=1)
         # Rebuilt on every call, so that the arrays follow the module to another device.
         arrays = iter(self._buffers.values())
         detector = self.detector.converted(lambda _: next(arrays))
+        outputs = outputs.to(detector.calibration.device, torch.float32)
+        logits = to_logits(outputs, detector.info["output"])
+        usable = (logits.abs() < LARGEST_LOGIT).flatten(1).all(dim=1)
         features = detector.converted(Tensor.float).features  # onnxruntime lacks some in float64.
-        score = detector.rule(features(logits).to(self.threshold.dtype))
+        score = detector.rule(features(logits).to(detector.calibration.dtype))
         usable = usable & (score.abs() < torch.inf)
-        p_value = p_values(score, detector.calibration)
-        return Decision(
-            score.float().where(usable, torch.nan),
-            p_value.float().where(usable, torch.nan),
-            (score > self.threshold) | ~usable,
-        )
+        p_value = p_values(score, detector.calibration).where(usable, torch.nan)
+        flagged = is_flagged(p_value, p_value.new_tensor(detector.fpr))
+        return Decision(score.float().where(usable, torch.nan), p_value.float(), flagged)
 
 
 class GuardModule(nn.Module):
@@ -112,4 +105,5 @@ class GuardModule(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             outputs = logits_under(self.views, self.classifier, images.float().where(in_range, 0))
             outputs = outputs.where(usable[:, None, None], torch.nan)
-            return Judgement(to_logits(outputs[:, 0], self.output), *self.decision(outputs))
+            logits = as_output(to_logits(outputs[:, 0], self.output), outputs.shape[2])
+            return Judgement(logits, *self.decision(outputs))

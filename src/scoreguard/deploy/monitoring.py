@@ -12,7 +12,7 @@ _RECENT_IMAGES = 1000
 
 
 class Monitor:
-    def __init__(self, fpr: float, batches: Callable[[], float]) -> None:
+    def __init__(self, fpr: float) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._recent: deque[bool] = deque(maxlen=_RECENT_IMAGES)
@@ -22,10 +22,10 @@ class Monitor:
             "scoreguard_requests", "POST requests answered", ["status"], registry=registry
         )
         self._seconds = Histogram("scoreguard_request_seconds", "Time to answer", registry=registry)
+        self.batches = Counter("scoreguard_batches", "Batches run", registry=registry)
         gauges: dict[tuple[str, str], Callable[[], float]] = {
             ("flagged_share", f"Flagged, of the last {_RECENT_IMAGES} images judged"): self._share,
             ("calibrated_rate", "The share of clean images that is flagged by design"): lambda: fpr,
-            ("batches", "Batches run since the start"): batches,
         }
         for (name, meaning), value in gauges.items():
             Gauge(f"scoreguard_{name}", meaning, registry=registry).set_function(value)

@@ -18,7 +18,7 @@ from scoreguard.deploy.splicing import Placeholder
 from scoreguard.detection.detector import Detector
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, ModelError, describe, require
-from scoreguard.files import PathLike, refuse_existing, write_bytes
+from scoreguard.files import PathLike, refuse_existing, refuse_inputs, write_bytes
 from scoreguard.models.context import neutral
 from scoreguard.models.fingerprint import probe_images
 from scoreguard.models.onnx_network import OnnxNetwork
@@ -36,6 +36,7 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
     runtime = require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
     if isinstance(source, Guard):
+        refuse_inputs([path], source.classifier.files)
         if size := source.runner.adapter.convention.fixed_batch:
             raise ModelError(
                 f"the model takes batches of exactly {size}, and the graph must take any; "
@@ -139,8 +140,9 @@ def _example_outputs(detector: Detector) -> NDArray[np.float32]:
     count, kind = detector.info["outputs"], detector.info["output"]
     spread = getattr(detector.features, "spread", 3.0)
     logits = np.random.default_rng(0).normal(0, spread, (64, count))
-    if kind == "probabilities":
+    if kind in ("probabilities", "percentages"):
         logits = softmax(logits, axis=1) if count > 1 else expit(logits)
+        logits *= 100 if kind == "percentages" else 1
     elif kind == "log-probabilities":
         logits = log_softmax(logits, axis=1)
     return logits.astype(np.float32)

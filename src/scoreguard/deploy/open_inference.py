@@ -3,8 +3,9 @@
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +16,35 @@ MODEL, VERSION = "scoreguard", "1"
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _TYPES = {"FP16": "<f2", "FP32": "<f4", "FP64": "<f8", "UINT8": "u1", "BOOL": "?"}
 _OUTPUTS = {"logits": "FP32", "score": "FP32", "p_value": "FP32", "flagged": "BOOL"}
+MAX_JSON_BYTES = 2**25
+_SLICE_BYTES, _LONGEST_LIST_BYTES = 2**16, 2**12
+
+
+# Whatever could be long stays raw until its size is known, and unknown keys are never built.
+class _Parameters(msgspec.Struct):
+    binary_data_size: int | None = None
+    binary_data: bool | None = None
+    binary_data_output: bool = False
+
+
+class _Input(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: msgspec.Raw
+    data: msgspec.Raw = msgspec.Raw(b"[]")
+    parameters: _Parameters | None = None
+
+
+class _Output(msgspec.Struct):
+    name: str
+    parameters: _Parameters | None = None
+
+
+class _Request(msgspec.Struct):
+    inputs: tuple[_Input]
+    outputs: msgspec.Raw = msgspec.Raw(b"[]")
+    id: str | int | None = None
+    parameters: _Parameters | None = None
 
 
 @dataclass(frozen=True)
@@ -41,31 +71,29 @@ def metadata(shape: tuple[int, ...], classes: int) -> dict[str, Any]:
 def parse(body: bytes, header_length: str | None, shape: tuple[int, ...]) -> Inference:
     try:
         split = len(body) if header_length is None else int(header_length)
+        if body and split == 0:
+            return _raw_request(body, shape)
         if not 0 < split <= len(body):
             raise InputError(f"the body is empty, or {HEADER_LENGTH} does not lie within it")
-        request = json.loads(body[:split])
-        if [tensor["name"] for tensor in request["inputs"]] != ["images"]:
+        if split > MAX_JSON_BYTES:
+            raise InputError(
+                f"the JSON is over the limit of {MAX_JSON_BYTES:,} bytes; send the tensor as binary"
+            )
+        request = msgspec.json.decode(memoryview(body)[:split], type=_Request)
+        if request.inputs[0].name != "images":
             raise InputError("the request needs exactly one input, named 'images'")
-        images = _tensor(request["inputs"][0], memoryview(body)[split:], shape)
-        default = _parameters(request).get("binary_data_output", False)
-        as_binary = {
-            output["name"]: bool(_parameters(output).get("binary_data", default))
-            for output in request.get("outputs") or [{"name": name} for name in _OUTPUTS]
-        }
+        images = _tensor(request.inputs[0], memoryview(body)[split:], shape)
+        outputs = _short(request.outputs, list[_Output] | None) or map(_Output, _OUTPUTS)
     except InputError:
         raise
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"not a valid inference request ({describe(error)})") from error
-    if not set(as_binary) <= set(_OUTPUTS):
+    default = (request.parameters or _Parameters()).binary_data_output
+    wishes = {output.name: (output.parameters or _Parameters()).binary_data for output in outputs}
+    if not set(wishes) <= set(_OUTPUTS):
         raise InputError(f"unknown output; the outputs are {', '.join(_OUTPUTS)}")
-    return Inference(images, as_binary, str(request["id"]) if "id" in request else None)
+    as_binary = {name: default if wish is None else wish for name, wish in wishes.items()}
+    return Inference(images, as_binary, None if request.id is None else str(request.id))
 
 
 def answer(inference: Inference, verdicts: Verdicts) -> tuple[bytes, dict[str, str]]:
@@ -88,21 +116,23 @@ def answer(inference: Inference, verdicts: Verdicts) -> tuple[bytes, dict[str, s
     return b"".join([text, *raw]), headers
 
 
-def _parameters(part: dict[str, Any]) -> dict[str, Any]:
-    return part.get("parameters") or {}
+def _raw_request(body: bytes, shape: tuple[int, ...]) -> Inference:
+    """Triton's request without any JSON: one FP32 image in, and every output as bytes."""
+    if len(body) != (size := 4 * math.prod(shape)):
+        raise InputError(f"a raw request is one FP32 image of {size} bytes, not {len(body)}")
+    images = np.frombuffer(body, _TYPES["FP32"]).reshape(1, *shape)
+    return Inference(images, dict.fromkeys(_OUTPUTS, True), None)
 
 
-def _tensor(tensor: dict[str, Any], raw: memoryview, shape: tuple[int, ...]) -> NDArray[Any]:
-    kind, (count, *sides) = tensor["datatype"], tensor["shape"]
+def _tensor(tensor: _Input, raw: memoryview, shape: tuple[int, ...]) -> NDArray[Any]:
+    kind = tensor.datatype
     if kind == "BOOL" or kind not in _TYPES:
         raise InputError("'images' must be FP32, FP16 or FP64 in [0, 1], or UINT8")
-    if tuple(sides) != shape or not isinstance(count, int) or count < 1:
+    count, *sides = _short(tensor.shape, list[int]) or [0]
+    if tuple(sides) != shape or count < 1:
         raise InputError(f"'images' must be shaped [N, {str(shape)[1:-1]}], with N at least 1")
-    if (size := _parameters(tensor).get("binary_data_size")) is None:
-        values = np.array(tensor["data"])
-        if values.dtype.kind not in ("i" if kind == "UINT8" else "if"):
-            raise InputError(f"the data of 'images' must be {kind} numbers")
-        values = values if kind == "UINT8" else values.astype(np.float64)
+    if (size := (tensor.parameters or _Parameters()).binary_data_size) is None:
+        values = _numbers(tensor.data, kind)
     elif size != len(raw):
         raise InputError(f"binary_data_size does not match the {len(raw)} bytes after the JSON")
     else:
@@ -110,3 +140,28 @@ def _tensor(tensor: dict[str, Any], raw: memoryview, shape: tuple[int, ...]) -> 
     if values.size != count * math.prod(shape):
         raise InputError(f"'images' holds {values.size} values, which do not fill its shape")
     return values.reshape(count, *shape)
+
+
+def _numbers(data: msgspec.Raw, kind: str) -> NDArray[Any]:
+    """Flat or nested, a slice at a time, so that no other thread waits long and no list is large."""
+    text, parts, start = bytes(data).translate(None, b"[]"), [], 0
+    number, dtype = (
+        (Annotated[int, msgspec.Meta(ge=0, le=255)], "u1") if kind == "UINT8" else (float, "f4")
+    )
+    while start <= len(text):
+        end = text.find(b",", start + _SLICE_BYTES)
+        end = len(text) if end < 0 else end
+        try:
+            numbers = msgspec.json.decode(b"[%b]" % text[start:end], type=list[number])  # type: ignore[valid-type]
+        except msgspec.DecodeError:
+            raise InputError(f"the data of 'images' must be {kind} numbers") from None
+        with np.errstate(over="ignore"):
+            parts.append(np.array(numbers, dtype))
+        start = end + 1
+    return np.concatenate(parts)
+
+
+def _short(raw: msgspec.Raw, kind: Any) -> Any:
+    if len(raw) > _LONGEST_LIST_BYTES:
+        raise ValueError(f"a shape or a list of outputs is over {_LONGEST_LIST_BYTES} bytes")
+    return msgspec.json.decode(raw, type=kind)

@@ -1,50 +1,78 @@
 """The server's routes. They only translate."""
 
 import asyncio
+import copy
 import json
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from scoreguard import __version__
-from scoreguard.data.arrays import from_array, from_sequence
+from scoreguard.data.arrays import from_array
 from scoreguard.data.image_set import ImageSet
 from scoreguard.deploy import open_inference
-from scoreguard.deploy.batching import Batcher
+from scoreguard.deploy.batching import Batcher, FairLock
 from scoreguard.deploy.gate import Gate, error_response
 from scoreguard.deploy.monitoring import Monitor
 from scoreguard.deploy.open_inference import HEADER_LENGTH, MODEL, VERSION
+from scoreguard.deploy.uploads import LIGHT, Lane, read_uploads, weigh
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, ScoreguardError
 from scoreguard.pipeline.guard import Guard
 
-MAX_FILES = 1000
-_QUICKLY_PARSED_BYTES = 2**18
+_QUICKLY_READ_BYTES = 2**16
+Result = TypeVar("Result")
 
 
 def application(
-    guard: Guard, token: str | None, max_queue: int, max_body_bytes: int, max_batch: int | None
+    guard: Guard,
+    token: str | None,
+    max_queue: int,
+    max_body_bytes: int,
+    max_batch: int | None,
+    max_pixels: int,
 ) -> FastAPI:
-    batcher = Batcher(guard, max_batch or max(guard.runner.batch_size // 2, 1))
-    monitor = Monitor(guard.detector.fpr, lambda: batcher.batches)
+    monitor = Monitor(guard.detector.fpr)
+    # Large and animated pictures are decoded one at a time in lanes of their own, which take
+    # turns at the model with everything else.
+    guard = replace(guard, runner=copy.copy(guard.runner))
+    guard.runner.turn = FairLock()
+    lanes: dict[Lane, Batcher] = defaultdict(lambda: Batcher(guard, 1, monitor.batches.inc))
+    size = max_batch or max(guard.runner.batch_size // 2, 1)
+    lanes[LIGHT] = Batcher(guard, size, monitor.batches.inc)
+    readers = ThreadPoolExecutor(2)
     app = FastAPI(
         openapi_url=None, exception_handlers={HTTPException: _refuse, ScoreguardError: _refuse}
     )
     app.add_middleware(Gate, monitor, token, max_queue, max_body_bytes)
 
-    async def judge(images: ImageSet) -> Verdicts:
-        verdicts = await batcher.check(images)
+    async def judge(images: ImageSet, lane: Lane = LIGHT) -> Verdicts:
+        verdicts = await lanes[lane].check(images)
         monitor.judged(verdicts)
         return verdicts
 
+    async def read(work: Callable[[], Result], is_quick: bool) -> Result:
+        return work() if is_quick else await asyncio.wrap_future(readers.submit(work))
+
     @app.post("/check")
     async def check(request: Request) -> Response:
-        names, contents = zip(*await _uploads(request), strict=True)
-        verdicts = await judge(from_sequence(contents))
-        records = [{"path": n, **r} for n, r in zip(names, verdicts.records(), strict=True)]
+        parts = await read_uploads(request)
+        if not (uploads := [part for part in parts if not part.is_note]):
+            raise InputError("the form holds no file; send one as in: curl -F file=@image.png")
+        contents = [upload.content for upload in uploads]
+        is_quick = len(contents) == 1 and len(contents[0]) <= _QUICKLY_READ_BYTES
+        verdicts = await judge(*await read(partial(weigh, contents, max_pixels), is_quick))
+        records = [{"path": u.name, **r} for u, r in zip(uploads, verdicts.records(), strict=True)]
         answer: dict[str, Any] = {"verdicts": records}
+        if len(uploads) < len(parts):
+            answer["passed_over"] = [part.name for part in parts if part.is_note]
         if all(verdicts.error):
             answer["error"] = f"no image could be judged: {verdicts.error[0]}"
         status = 400 if "error" in answer else 200
@@ -55,17 +83,16 @@ def application(
     @model.post("/infer")
     async def infer(request: Request) -> Response:
         given = await request.body(), request.headers.get(HEADER_LENGTH), guard.runner.frame.shape
-        if len(given[0]) <= _QUICKLY_PARSED_BYTES:
-            inference = open_inference.parse(*given)
-        else:
-            inference = await asyncio.to_thread(open_inference.parse, *given)
+        inference = await read(
+            partial(open_inference.parse, *given), len(given[0]) <= _QUICKLY_READ_BYTES
+        )
         verdicts = await judge(from_array(inference.images))
         body, headers = open_inference.answer(inference, verdicts)
         return Response(body, headers=headers)
 
     @model.get("")
     async def model_metadata() -> dict[str, Any]:
-        return open_inference.metadata(guard.runner.frame.shape, guard.runner.classes)
+        return open_inference.metadata(guard.runner.frame.shape, guard.runner.outputs)
 
     @model.get("/ready")
     async def model_ready() -> dict[str, Any]:
@@ -96,24 +123,6 @@ async def _require_model(request: Request) -> None:
         VERSION,
     ):
         raise HTTPException(404, f"the only model is {MODEL!r}, version {VERSION}")
-
-
-async def _uploads(request: Request) -> list[tuple[str, bytes]]:
-    """The files of a form, under any field names, or else the body as one image."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return [("", await request.body())]
-    try:
-        async with request.form(max_files=MAX_FILES) as form:
-            uploads = [
-                (part.filename or "", await part.read())
-                for _, part in form.multi_items()
-                if not isinstance(part, str)
-            ]
-    except ValueError as error:
-        raise InputError(f"the form is malformed ({error})") from error
-    if not uploads:
-        raise InputError("the form holds no file; send one as in: curl -F file=@image.png")
-    return uploads
 
 
 async def _refuse(_: Request, error: Exception) -> Response:

@@ -21,6 +21,7 @@ def serve(
     max_queue: int = 256,
     max_body_bytes: int = 64 * 2**20,
     max_batch: int | None = None,
+    max_pixels: int = 26_000_000,
 ) -> None:
     """Answer requests until SIGINT or SIGTERM, and then finish those in progress.
 
@@ -30,18 +31,25 @@ def serve(
         max_queue: The most requests in progress; others get 503.
         max_body_bytes: The largest request; larger ones get 413.
         max_batch: The most images that are checked together. By default what suits the device.
+        max_pixels: The largest picture; a JPEG's pixels count half. A request may hold ten of those.
     """
     uvicorn = require("uvicorn", "serve")
     for module in ("fastapi", "prometheus_client", "python_multipart"):
         require(module, "serve")
+    from scoreguard.deploy.connections import TimedProtocol
     from scoreguard.deploy.routes import application
 
-    app = application(guard, token, max_queue, max_body_bytes, max_batch)
+    app = application(guard, token, max_queue, max_body_bytes, max_batch, max_pixels)
     with _listening(host, port, has_token=bool(token)) as listener:
         address, port = listener.getsockname()[:2]
         notify(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}")
         config = uvicorn.Config(
-            app, log_level="warning", access_log=False, timeout_graceful_shutdown=_SHUTDOWN_SECONDS
+            app,
+            http=TimedProtocol,
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         server = uvicorn.Server(config)
         # uvicorn raises the signal again once it has stopped, which would make the exit a failure.

@@ -21,8 +21,9 @@ class Placeholder(nn.Module):
         outputs = network(example)
         scores = unwrap(outputs, len(example)).flatten().tolist()
         name = next(k for k, v in outputs.items() if hasattr(v, "flat") and list(v.flat) == scores)
+        self._is_whole = network.dtype.kind == "u"
         self._shape = outputs[name].shape[1:]
-        model = onnx.load_from_string(network.graph)
+        model = network.model()
         self.opset = next(
             each.version for each in model.opset_import if each.domain in ("", "ai.onnx")
         )
@@ -35,6 +36,7 @@ class Placeholder(nn.Module):
         self._input, self._output = f"model/{network.input.name}", f"model/{name}"
 
     def forward(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.round() if self._is_whole else inputs  # A cast would round down.
         shape = (inputs.shape[0], *self._shape)
         return torch.onnx.ops.symbolic(
             f"{_DOMAIN}::Model", (inputs,), dtype=torch.float32, shape=shape, version=1

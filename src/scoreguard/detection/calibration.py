@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from array_api_compat import array_namespace
 
 from scoreguard.detection.scores import Array
@@ -22,11 +23,17 @@ def p_values(scores: Array, calibration: Array) -> Array:
     return (1 + xp.astype(at_least, scores.dtype)) / (1 + count)
 
 
+def is_flagged(p_value: Array, fpr: Array) -> Array:
+    """The one verdict rule. An image that could not be judged has NaN, and is flagged too."""
+    return ~(p_value > fpr)
+
+
 def clean_images_needed(fpr: float) -> int:
     """The fewest calibration images with which a p-value can be as small as `fpr`."""
     if not 0 < fpr < 1:
         raise InputError(f"fpr is a share between 0 and 1, such as 0.05, not {fpr}")
-    return math.ceil(1 / fpr - 1e-9) - 1
+    count = math.floor(1 / fpr)
+    return count - 1 if is_flagged(np.float64(1 / count), fpr) else count
 
 
 def require_enough(calibration_images: int, fpr: float) -> None:

@@ -6,7 +6,9 @@ from collections import Counter
 from functools import reduce
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
@@ -21,11 +23,21 @@ _MISSING = ["", "na", "n/a", "#n/a", "#num!", "#div/0!", "#value!", "null", "non
 
 
 def read_delimited(path: Path) -> tuple[list[str] | None, list[pa.ChunkedArray]]:
-    """The header, if there is one, and the trimmed text columns below it without blank rows."""
+    """The header, if there is one, and the trimmed text columns below it.
+
+    Empty rows before and after the data are dropped. Between data rows they stay, since each may
+    stand for an image that got no scores.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise InputError(
             f"{path} is over the CSV limit of {MAX_BYTES >> 30} GiB; use parquet, or split it"
         )
+    skipped_rows: list[tuple[int, bool]] = []
+
+    def irregular(row: Any) -> str:
+        skipped_rows.append((row.number, delimiter in row.text.strip(" ")))
+        return "error" if row.text.strip(f" \t\x1a{delimiter}") else "skip"
+
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             delimiter, skipped, header, width = _layout(list(islice(file, _HEAD_LINES)), path)
@@ -39,9 +51,9 @@ def read_delimited(path: Path) -> tuple[list[str] | None, list[pa.ChunkedArray]]
             arrow_csv.ParseOptions(
                 delimiter=delimiter,
                 newlines_in_values=True,
-                invalid_row_handler=lambda row: (
-                    "error" if row.text.strip(f" \t\x1a{delimiter}") else "skip"
-                ),
+                # With one column, an empty line is an empty cell.
+                ignore_empty_lines=width > 1,
+                invalid_row_handler=irregular,
             ),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
@@ -52,11 +64,24 @@ def read_delimited(path: Path) -> tuple[list[str] | None, list[pa.ChunkedArray]]
     except (pa.ArrowException, csv.Error) as error:
         raise InputError(f"{path} is not a regular table ({describe(error)})") from error
     columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
-    filled = reduce(pc.or_, (pc.not_equal(column, "") for column in columns))
-    columns = columns if pc.all(filled).as_py() else [c.filter(filled) for c in columns]
+    # Empty rows with too few or too many cells come back in their places.
+    places = [n - skipped - 1 - i for i, (n, has_cells) in enumerate(skipped_rows) if has_cells]
+    columns = _without_spacing(columns, places)
     if len(columns[0]) and (first := columns[0][-1].as_py()).lower().rstrip(":") in _SUMMARIES:
         raise InputError(f"{path} ends in a row named {first!r}, which is no image; remove it")
     return header, columns
+
+
+def _without_spacing(columns: list[pa.ChunkedArray], empty_at: list[int]) -> list[pa.ChunkedArray]:
+    filled = reduce(pc.or_, (pc.not_equal(column, "") for column in columns)).to_numpy()
+    if filled.all() and not empty_at:
+        return columns
+    rows = np.insert(np.where(filled, np.arange(len(filled)), -1), empty_at, -1)
+    data = np.flatnonzero(rows >= 0)
+    # An empty row after every row is double spacing.
+    is_spacing = len(data) < 2 or (len(data) > 2 and (np.diff(data) == 2).all())
+    rows = rows[data] if is_spacing else rows[data[0] : data[-1] + 1]
+    return [column.take(pa.array(rows, mask=rows < 0)).fill_null("") for column in columns]
 
 
 def as_numbers(columns: dict[str, pa.ChunkedArray], path: Path) -> list[pa.ChunkedArray]:

@@ -1,7 +1,6 @@
 """A fitted, calibrated detector that works on class scores."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,24 +8,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scoreguard.detection import storage
-from scoreguard.detection.calibration import p_values, require_enough
+from scoreguard.detection.calibration import is_flagged, p_values, require_enough
 from scoreguard.detection.features import FEATURES_OF, METHODS, Features, in_blocks
 from scoreguard.detection.labelled import as_table, combine, in_class_order
 from scoreguard.detection.margin import Stump
-from scoreguard.detection.scores import Array, kind_of, to_logits
+from scoreguard.detection.scores import (
+    LOG_PROBABILITIES,
+    LOGITS,
+    LOOKS,
+    PROBABILITIES,
+    Array,
+    as_output,
+    looks_of,
+    shares_of,
+    to_logits,
+)
 from scoreguard.detection.search import in_parallel
+from scoreguard.detection.sides import with_rare_classes
 from scoreguard.detection.splits import CALIBRATION, FIT
 from scoreguard.detection.svm import SVM
-from scoreguard.detection.table import ScoreTable
+from scoreguard.detection.table import CLEAN, ScoreTable
 from scoreguard.detection.training import train
 from scoreguard.detection.user_scores import UserScores, open_scores
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import DetectorFileError, InputError, describe
 from scoreguard.files import PathLike, refuse_existing
+from scoreguard.terminal import notify
 
 LARGEST_LOGIT = 1e15
 """Beyond this, squared distances lose every digit and could come out as anything."""
 _ROWS_PER_THREAD = 8192
+_FIRST_READING_WEIGHT = 3
+"""A file's other readings together may add a third to its chance of a false alarm."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +55,8 @@ class Detector:
     """The sorted scores of clean images that fitting never saw."""
     info: dict[str, Any] = field(default_factory=dict)
     """What the scores came from. docs/formats.md lists the keys."""
+    flawed: dict[str, Any] = field(default_factory=dict)
+    """As `calibration`, for the same images read with each flaw, such as sideways."""
 
     def __repr__(self) -> str:
         views = self.passes - 1
@@ -60,13 +75,13 @@ class Detector:
     ) -> "Detector":
         """Fit on scores shaped (images, classes) or (images, 1 + views, classes), or their files.
 
-        A quarter of the clean rows are held back for calibration. With as many adversarial rows
-        as clean ones, row i of each is taken to come from the same image. `C` and `gamma` are
+        A quarter of the clean rows are held back for calibration. Adversarial rows are taken to
+        follow the order of the clean ones, as docs/scores.md describes. `C` and `gamma` are
         searched for unless both are given.
         """
         if (C is None) != (gamma is None):
             raise InputError("give both C and gamma, or neither")
-        given = combine(open_scores(clean_scores), open_scores(adversarial_scores))
+        given = combine(clean_scores, adversarial_scores)
         table = as_table(given, fpr, seed, test=False)
         return Detector.from_table(table, method, fpr, seed, C=C, gamma=gamma)
 
@@ -81,6 +96,7 @@ class Detector:
     ) -> "Detector":
         """Fit on the table's fitting part, and calibrate on its calibration part."""
         require_method(method)
+        table = with_rare_classes(table)
         if method != "views":
             table = replace(table.with_views([]), info={**table.info, "views": []})
         features, rule = train(table[table.part == FIT], method, seed, C=C, gamma=gamma)
@@ -91,11 +107,27 @@ class Detector:
 
     def check(self, scores: Any, fpr: float | None = None) -> Verdicts:
         """Judge the model's scores, or a file of them. `fpr` overrides the detector's own."""
-        return self.judge(self.logits_of(open_scores(scores, self._outputs)), fpr)
+        logits, errors = self.logits_of(open_scores(scores, self._outputs))
+        return self.judge(logits, fpr, errors)
 
     def calibrate(self, clean_scores: Any, fpr: float | None = None) -> "Detector":
-        """The same detector, with its threshold set on fresh clean scores."""
-        return self.calibrated_on(self.logits_of(open_scores(clean_scores)), fpr)
+        """The same detector, with its threshold set on fresh clean scores.
+
+        Rows that a table marks as attacked are left out, as are those that cannot be judged.
+        """
+        given = open_scores(clean_scores, labelled=True)
+        logits, _ = self.logits_of(given)
+        unfit = {"cannot be judged": ~np.isfinite(logits).all(axis=(1, 2))}
+        if given.attack is not None:
+            unfit["are not marked as clean"] = given.attack != CLEAN
+        if isinstance(given, ScoreTable):
+            unfit["a detector was fitted on"] = given.part == FIT
+        kept = np.ones(len(logits), dtype=bool)
+        for why, rows in unfit.items():
+            if count := int((kept & rows).sum()):
+                notify(f"Left out {count} rows that {why}.")
+            kept &= ~rows
+        return self.calibrated_on(logits[kept], fpr)
 
     def calibrated_on(self, logits: NDArray[Any], fpr: float | None = None) -> "Detector":
         scores = self.scores(logits)
@@ -113,8 +145,24 @@ class Detector:
     @property
     def threshold(self) -> float:
         """The largest score that is not flagged."""
+        passing = ~is_flagged(p_values(self.calibration, self.calibration), self.fpr)
+        return float(self.calibration[passing][-1])
+
+    def as_first_reading(self, score: float, flaws: Sequence[str], readings: int) -> float:
+        """What `score` is worth when it comes from one of a file's `readings` other readings.
+
+        It is ranked among honest readings with the same flaws, and each of those that reaches it
+        counts once for every chance that the file had. A score that none reaches stays as it is.
+        """
+        if np.isnan(score):
+            return score
+        honest = [self.calibration, *(self.flawed[flaw] for flaw in flaws if flaw in self.flawed)]
+        share = max(1 - np.searchsorted(scores, score) / len(scores) for scores in honest)
+        if flaws and not self.flawed:  # Flaws about triple the share of high scores.
+            share *= 3
         count = len(self.calibration)
-        return float(self.calibration[count - math.floor(self.fpr * (count + 1) + 1e-9)])
+        rank = min(round(_FIRST_READING_WEIGHT * readings * share * count), count)
+        return float(self.calibration[count - rank]) if rank else score
 
     def decide(self, logits: Array) -> Array:
         """The suspicion score of logits shaped (N, passes, classes), in any array library."""
@@ -146,22 +194,28 @@ class Detector:
         ]
         return np.concatenate(in_parallel(lambda part: in_blocks(block, part), parts))
 
-    def judge(self, logits: NDArray[Any], fpr: float | None = None, errors: Any = None) -> Verdicts:
-        """Verdicts on logits. `errors` holds the reasons for rows that are NaN, where known."""
+    def judge(
+        self,
+        logits: NDArray[Any],
+        fpr: float | None = None,
+        errors: Mapping[int, str] | None = None,
+        at_least: NDArray[np.float64] | float = -np.inf,
+    ) -> Verdicts:
+        """Verdicts on logits. `errors` holds the reasons for rows that are NaN, where known.
+        `at_least` is the score that each row has earned by its file's other readings."""
         fpr = self.with_fpr(fpr).fpr
-        scores = self.scores(logits)
+        scores = np.maximum(self.scores(logits), at_least)
         failed = ~np.isfinite(scores)
         p_value = np.where(failed, np.nan, p_values(scores, self.calibration))
         reasons = np.full(len(scores), None, dtype=object)
-        for row in np.flatnonzero(failed):
-            reasons[row] = (
-                errors and errors[row]
-            ) or "the scores hold NaN, infinity or an empty cell"
+        for row in np.flatnonzero(failed).tolist():
+            reasons[row] = (errors or {}).get(row, "the scores hold NaN, infinity or an empty cell")
         label = np.where(failed, -1, logits[:, 0].argmax(axis=1))
-        return Verdicts(failed | (p_value <= fpr), p_value, scores, label, reasons, logits[:, 0])
+        own = as_output(logits[:, 0], self._outputs)
+        return Verdicts(is_flagged(p_value, fpr), p_value, scores, label, reasons, own)
 
-    def logits_of(self, given: UserScores | ScoreTable) -> NDArray[Any]:
-        """Scores from a user as logits, if they are of the kind that the detector was fitted on."""
+    def logits_of(self, given: UserScores | ScoreTable) -> tuple[NDArray[Any], dict[int, str]]:
+        """Scores from a user as logits, and why each row that is of another kind became NaN."""
         if isinstance(given, ScoreTable):
             views, wanted = given.info.get("views", []), self.info.get("views", [])
             if views[: len(wanted)] != wanted:
@@ -169,19 +223,38 @@ class Detector:
                     f"the table holds the views {views}, and the detector needs {wanted}"
                 )
             self._require_shape(given.logits, self.classes)
-            return given.logits
+            return given.logits, {}
         self._require_shape(given.scores, self._outputs)
         scores = in_class_order(given, self.info.get("class_names")).scores
-        finite = np.isfinite(scores).all(axis=(1, 2), keepdims=True)
-        expected, seen = self.info["output"], kind_of(scores)
-        # A few single logits may well lie in [0, 1]; only the paper's method sees an offset.
-        is_chance = self._outputs == 1 and len(scores) < 20 and seen == "probabilities"
-        is_offset = "probabilities" not in (expected, seen) and self.method != "paper"
-        if seen != expected and finite.any() and not is_chance and not is_offset:
+        errors = self._rows_of_another_kind(scores[:, 0])
+        kind = self.info["output"]
+        usable = np.isfinite(scores) | ((scores == -np.inf) & (kind == LOG_PROBABILITIES))
+        usable = usable.all(axis=(1, 2), keepdims=True)
+        usable[list(errors)] = False
+        return to_logits(scores if usable.all() else np.where(usable, scores, np.nan), kind), errors
+
+    def _rows_of_another_kind(self, rows: NDArray[Any]) -> dict[int, str]:
+        """Scores of another kind can all pass as clean, so a table of them is refused."""
+        expected, looks = self.info["output"], looks_of(rows)
+        shares = shares_of(looks)
+        known = {expected, *self.info.get("looks", ())}
+        if self.method != "paper" and expected in (LOGITS, LOG_PROBABILITIES):
+            known |= {LOGITS, LOG_PROBABILITIES}  # They differ by an offset, which only it sees.
+        if self._outputs == 1 and expected == LOGITS:  # A few single logits may well lie in [0, 1].
+            known = {LOGITS} if len(rows) >= 20 and shares[PROBABILITIES] > 0.9 else set(LOOKS)
+        foreign = {name: share for name, share in shares.items() if name not in known}
+        fitted = f"and the detector was fitted on {expected}"
+        if sum(foreign.values()) > 0.5:
             raise InputError(
-                f"these scores look like {seen}, and the detector was fitted on {expected}"
+                f"these scores look like {max(foreign, key=lambda k: foreign[k])}, {fitted}"
             )
-        return to_logits(scores if finite.all() else np.where(finite, scores, np.nan), expected)
+        is_foreign = np.isin(looks, [LOOKS.index(name) for name in foreign])
+        if expected == LOGITS and self._outputs < 5 and sum(foreign.values()) < 0.02:
+            is_foreign &= ~rows.any(axis=1)  # So few logits add up to one now and then.
+        return {
+            row: f"its scores look like {LOOKS[looks[row]]}, {fitted}"
+            for row in np.flatnonzero(is_foreign).tolist()
+        }
 
     @property
     def _outputs(self) -> int:
@@ -200,14 +273,15 @@ class Detector:
             )
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the detector atomically. An older detector may be replaced; no other file is."""
-        refuse_existing(path, overwrite=overwrite or storage.is_detector(path))
+        """Write the detector atomically. A file is replaced only with `overwrite`."""
+        refuse_existing(path, overwrite=overwrite)
         header = {name: vars(self)[name] for name in ("method", "fpr", "classes", "passes", "info")}
         arrays = {
             f"{part}.{k}": v
             for part in ("features", "rule")
             for k, v in vars(vars(self)[part]).items()
         }
+        arrays |= {f"flawed.{flaw}": scores for flaw, scores in self.flawed.items()}
         storage.write(path, header, {**arrays, "calibration": self.calibration})
 
     @staticmethod
@@ -228,6 +302,7 @@ class Detector:
                 features=features,
                 rule=rule(**part("rule.")),
                 calibration=arrays["calibration"],
+                flawed=part("flawed."),
             )
             detector.judge(np.zeros((1, detector.passes, detector.classes)), detector.fpr)
         except (KeyError, TypeError, ValueError, IndexError, MemoryError) as error:

@@ -1,19 +1,24 @@
 """Clean and attacked scores from a user, arranged as a score table."""
 
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scoreguard.detection.scores import kind_of, to_logits
+from scoreguard.detection.scores import kind_of, to_logits, usual_looks
 from scoreguard.detection.splits import assign_parts
 from scoreguard.detection.table import CLEAN, ScoreTable
-from scoreguard.detection.user_scores import UserScores
+from scoreguard.detection.user_scores import UserScores, open_scores
 from scoreguard.errors import InputError
 
 
-def combine(clean: UserScores | ScoreTable, attacked: UserScores | ScoreTable) -> UserScores:
+def combine(clean_scores: Any, adversarial_scores: Any) -> UserScores:
+    """Two arrays or files as one. A table's own marks outrank the place where it was given."""
+    clean, attacked = (
+        open_scores(each, labelled=True) for each in (clean_scores, adversarial_scores)
+    )
     if isinstance(clean, ScoreTable) or isinstance(attacked, ScoreTable):
         raise InputError("a run's score table already holds clean and attacked rows; give it alone")
     if clean.scores.shape[1:] != attacked.scores.shape[1:]:
@@ -24,11 +29,31 @@ def combine(clean: UserScores | ScoreTable, attacked: UserScores | ScoreTable) -
     kinds = kind_of(clean.scores), kind_of(attacked.scores)
     if kinds[0] != kinds[1]:
         raise InputError(f"the clean scores are {kinds[0]}, and the adversarial scores {kinds[1]}")
-    attacked = in_class_order(attacked, clean.class_names)
-    counts = len(clean.scores), len(attacked.scores)
-    attack = np.repeat([CLEAN, "adversarial"], counts)
+    both = clean, in_class_order(attacked, clean.class_names)
+
+    def column(name: str, *defaults: Any) -> Any:
+        pairs = zip(both, defaults, strict=True)
+        return np.concatenate(
+            [
+                np.full(len(p.scores), d) if vars(p)[name] is None else vars(p)[name]
+                for p, d in pairs
+            ]
+        )
+
+    source = None
+    if attacked.source is not None:
+        source = column("source", "", "")
+        if clean.source is None:  # Then the clean rows go by name or number.
+            is_named = clean.names and set(clean.names) & set(attacked.source.tolist())
+            own = clean.names if is_named else np.arange(len(clean.scores)).astype(str)
+            source = np.concatenate([np.array(own), attacked.source])
     return UserScores(
-        np.concatenate([clean.scores, attacked.scores]), clean.class_names, None, attack
+        column("scores", None, None),
+        clean.class_names,
+        clean.names and attacked.names and clean.names + attacked.names,
+        column("attack", CLEAN, "adversarial"),
+        source,
+        column("success", True, True),
     )
 
 
@@ -61,31 +86,67 @@ def as_table(given: UserScores, fpr: float, seed: int, *, test: bool) -> ScoreTa
             "1, or give the attacked rows as a second table with --adversarial"
         )
     scores, clean = given.scores, given.attack == CLEAN
-    if not (finite := np.isfinite(scores).all(axis=(1, 2))).all():
+    if not clean.any():
+        seen = ", ".join(map(repr, np.unique(given.attack)[:8].tolist()))
+        raise InputError(f"no row is marked as clean, only as {seen}; mark the clean ones 'clean'")
+    output = kind_of(scores)
+    logits = to_logits(scores, output)
+    if not (finite := np.isfinite(logits).all(axis=(1, 2))).all():
         raise InputError(
             f"{int((~finite).sum())} rows of scores hold NaN, infinity or an empty cell, starting "
             f"with row {int(finite.argmin()) + 1}; remove them before fitting"
         )
-    source = _paired(clean) if given.source is None else given.source
+    source = _sources(given, clean, logits)
     kept, source = _merge_duplicates(scores, clean, source)
     with_clean = np.unique(source[kept & clean])
     parts = assign_parts(len(with_clean), fpr, seed, test=test)
     # An attacked row with no clean twin may go anywhere but calibration, which ignores it.
     part_of = np.random.default_rng(seed).choice(parts[parts != "calibration"], source.max() + 1)
     part_of[with_clean] = parts
-    output = kind_of(scores)
-    table = ScoreTable.of(to_logits(scores, output), source, part_of[source], given.attack)
-    info = {"output": output, "outputs": scores.shape[2], "class_names": given.class_names}
+    success = True if given.success is None else given.success
+    table = ScoreTable.of(logits, source, part_of[source], given.attack, success=success)
+    info: dict[str, Any] = {
+        "output": output,
+        "outputs": scores.shape[2],
+        "class_names": given.class_names,
+    }
+    info["looks"] = usual_looks(scores[:, 0])
     return replace(table if kept.all() else table[kept], info=info)
 
 
-def _paired(clean: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """With k attacked rows for each clean one, take them as k runs over the same images."""
-    count, attacked = int(clean.sum()), int((~clean).sum())
-    source = np.empty(len(clean), dtype=np.int64)
-    source[clean] = np.arange(count)
-    is_paired = count and attacked % count == 0
-    source[~clean] = np.arange(attacked) % count if is_paired else count + np.arange(attacked)
+def _sources(
+    given: UserScores, clean: NDArray[np.bool_], logits: NDArray[Any]
+) -> NDArray[np.int64]:
+    """A number for each row's image: by its source, a shared file name, or the rows' order."""
+    if given.source is not None:
+        return np.unique(given.source, return_inverse=True)[1]
+    if given.names:
+        for names in (given.names, (PurePath(name).stem for name in given.names)):
+            known: dict[str, int] = {}
+            source = np.array([known.setdefault(name, len(known)) for name in names])
+            is_unique = len(np.unique(source[clean])) == clean.sum()
+            if is_unique and 2 * np.isin(source[~clean], source[clean]).sum() > (~clean).sum():
+                return source
+    source = np.cumsum(clean) - 1
+    count, attacked = int(clean.sum()), np.flatnonzero(~clean)
+    turn = np.arange(len(attacked))
+    # Runs over the same images, each image's attacks together, or each beside its clean row.
+    orders = [turn % count, turn * count // max(len(turn), 1)]
+    if np.count_nonzero(np.diff(clean)) > count / 5:
+        orders.insert(0, (source[attacked] + (not clean[0])).clip(0, count - 1))
+    # An attack leaves most scores near its original's, so the true order has the smallest gaps.
+    some = turn[:: max(1, len(turn) * logits[0].size // 2**21)]
+    rows = np.flatnonzero(clean)
+    gaps = (
+        [
+            np.median(np.abs(logits[attacked[some]] - logits[rows[order[some]]]).sum(axis=(1, 2)))
+            for order in orders
+        ]
+        if len(turn)
+        else [0]
+    )
+    best = int(np.argmin(gaps))
+    source[attacked] = orders[best if gaps[best] < 0.9 * gaps[0] else 0]
     return source
 
 

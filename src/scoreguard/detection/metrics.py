@@ -26,16 +26,22 @@ def _wilson(share: float, trials: float) -> dict[str, float]:
     }
 
 
-def mean_rate(hits: list[NDArray[np.bool_]], sources: list[NDArray[np.int64]]) -> dict[str, Any]:
+def mean_rate(
+    hits: list[NDArray[np.bool_]],
+    sources: list[NDArray[np.int64]],
+    weights: list[float] | None = None,
+) -> dict[str, Any]:
     """The mean of several shares, with a 95% interval that lets them share source images."""
-    pairs = [(found, source) for found, source in zip(hits, sources, strict=True) if len(found)]
-    if not pairs:
+    groups = zip(hits, sources, weights or [1.0] * len(hits), strict=True)
+    counted = [group for group in groups if len(group[0])]
+    if not counted:
         return rate(np.zeros(0, dtype=bool))
-    mean = float(np.mean([found.mean() for found, _ in pairs]))
+    total = sum(weight for *_, weight in counted)
+    mean = min(float(sum(found.mean() * weight for found, _, weight in counted) / total), 1)
     residuals = np.concatenate(
-        [(found - found.mean()) / len(found) / len(pairs) for found, _ in pairs]
+        [(found - found.mean()) / len(found) * weight / total for found, _, weight in counted]
     )
-    _, images = np.unique(np.concatenate([source for _, source in pairs]), return_inverse=True)
+    _, images = np.unique(np.concatenate([source for _, source, _ in counted]), return_inverse=True)
     variance = float((np.bincount(images, residuals) ** 2).sum())
     # The number of independent trials that would give this variance goes into Wilson's formula.
     count = mean * (1 - mean) / variance if variance > 1e-12 else float(images.max() + 1)

@@ -57,14 +57,6 @@ def read(path: PathLike) -> tuple[dict[str, Any], Arrays]:
         ) from error
 
 
-def is_detector(path: PathLike) -> bool:
-    try:
-        read(path)
-    except DetectorFileError:
-        return False
-    return True
-
-
 def _checksum(header: str, arrays: Arrays) -> str:
     digest = hashlib.sha256(header.encode())
     for name, values in sorted(arrays.items()):

@@ -21,6 +21,8 @@ MAX_SCORES = 500_000_000
 CLEAN = "clean"
 HARMLESS = "harmless:"
 """The prefix of `attack` in rows that are changed but honest, such as "harmless:jpeg"."""
+OWN = "own"
+"""The `attack` of the images that a user attacked with another tool."""
 _KEY = b"scoreguard"
 _COLUMNS = ("source", "part", "attack", "success", "label", "l2", "linf")
 
@@ -149,7 +151,9 @@ def require_within_limit(values: int, path: Path) -> None:
 
 def is_ours(table: pa.Table) -> bool:
     keys = table.schema.metadata or {}
-    return any(key.startswith(_KEY) for key in keys) or {"linf", "part"} <= set(table.column_names)
+    return any(key.startswith(_KEY) for key in keys) or {*_COLUMNS, "logits"} <= set(
+        table.column_names
+    )
 
 
 def from_arrow(table: pa.Table, path: Path) -> ScoreTable:

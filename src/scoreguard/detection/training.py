@@ -7,6 +7,7 @@ import numpy as np
 from scoreguard.detection import search
 from scoreguard.detection.features import Features, fit_features, in_blocks
 from scoreguard.detection.margin import Stump, fit_stump
+from scoreguard.detection.sides import sides_of
 from scoreguard.detection.svm import SVM, Rows, fit_fixed
 from scoreguard.detection.table import CLEAN, HARMLESS, ScoreTable
 from scoreguard.errors import InputError
@@ -39,7 +40,7 @@ def train(
 
 
 def training_rows(table: ScoreTable, method: str, seed: int) -> tuple[Features, Rows]:
-    """Honest and attacked rows weigh the same in all, and so does each attack."""
+    """Honest and attacked rows weigh the same in all, and so does each attack from each side."""
     usable = table.success & table.is_finite
     table = table[usable if method == "views" else usable & (table.is_clean | table.is_attacked)]
     clean, attacked = int(table.is_clean.sum()), int(table.is_attacked.sum())
@@ -56,7 +57,11 @@ def training_rows(table: ScoreTable, method: str, seed: int) -> tuple[Features, 
         [_HONEST_WEIGHTS.get(name, _OTHER_HARMLESS_WEIGHT) for name in names.tolist()]
     )
     # An attack with a handful of successes must not hang a whole share on each of them.
-    weights = np.where(adversarial, 1 / np.maximum(counts, 30)[groups], (honest / counts)[groups])
+    weights = (honest / counts)[groups]
+    for side in sides_of(table).values():
+        rows = side & adversarial
+        weights[rows] = 1 / np.maximum(np.bincount(groups[rows]), 30)[groups[rows]]
+        weights[rows] /= weights[rows].sum()
     for side in (adversarial, ~adversarial):
         weights[side] *= len(table) / 2 / weights[side].sum()
     features = fit_features(method, table.logits, table.is_clean)

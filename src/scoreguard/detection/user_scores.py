@@ -4,7 +4,8 @@ import os
 import re
 import tokenize
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from scoreguard.detection import marks
 from scoreguard.detection import table as own
 from scoreguard.detection.delimited import NUMBER, as_numbers, read_delimited
+from scoreguard.detection.marks import Columns
 from scoreguard.errors import InputError, describe
 from scoreguard.files import PathLike
 from scoreguard.tensors import to_numpy
-
-Columns = dict[str, pa.ChunkedArray]
 
 _NUMBERED = re.compile(
     r"(?:view_?(\d+)_)?((?:score|logit|prob|probability|class|output|[spzc])s?)?_?\[?(\d+)\]?"
 )
 _NAMES = ("path", "file", "filename", "file_name", "image", "name", "id", "image_id")
-_FLAGS = ("adversarial", "is_adversarial", "attacked")
 _NOT_SCORES = re.compile(
-    r"(|unnamed.*|__.*|#|nr?|no|idx|index|row|source|attack|success|epsilon|eps|l2|linf|norm|margin"
+    r"(|unnamed.*|__.*|#|nr?|no|idx|index|row|source|attack(_.*)?|success|epsilon|eps"
+    r"|l_?([012]|inf)(_.*)?|(.*_)?(norm|dist(ance)?)|margin|part|queries|steps|seed|p_value|flagged"
     r"|confidence|time(stamp)?|date|split|y(_.*)?|truth|target|class|(.*_)?(label|id|index)s?"
     r"|pred(iction|icted)?(_.*)?|(true|label)_.*)"
 )
-_TRUE, _FALSE = ("1", "true", "yes", "y", "adversarial"), ("0", "false", "no", "n", "clean")
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,27 @@ class UserScores:
     names: list[str] | None = None
     attack: NDArray[np.str_] | None = None
     """"clean" or an attack's name, where the table says which rows are which."""
-    source: NDArray[np.int64] | None = None
+    source: NDArray[np.str_] | None = None
+    success: NDArray[np.bool_] | None = None
+
+    def __getitem__(self, rows: NDArray[np.bool_]) -> "UserScores":
+        arrays: dict[str, Any] = {k: v[rows] for k, v in vars(self).items() if hasattr(v, "shape")}
+        return replace(self, **arrays, names=self.names and list(compress(self.names, rows)))
 
 
-def open_scores(scores: Any, outputs: int | None = None) -> UserScores | own.ScoreTable:
+def open_scores(
+    scores: Any, outputs: int | None = None, *, labelled: bool = False
+) -> UserScores | own.ScoreTable:
     """A table's path, or an array. A flat array is one row if the model has that many `outputs`."""
     if isinstance(scores, str | os.PathLike):
-        return read_scores(scores)
+        return read_scores(scores, labelled=labelled)
     array = to_numpy(scores)
     return UserScores(as_score_array(array[None] if array.shape == (outputs,) else array))
 
 
 def read_scores(path: PathLike, *, labelled: bool = False) -> UserScores | own.ScoreTable:
-    """With `labelled`, also read which rows are attacked and which image each came from."""
+    """With `labelled`, also read which rows are attacked and which image each came from, and
+    leave out the rows that are empty in every column."""
     path = Path(path)
     if not path.is_file():
         raise InputError(f"the score table {path} does not exist")
@@ -74,13 +82,25 @@ def read_scores(path: PathLike, *, labelled: bool = False) -> UserScores | own.S
     scores, class_keys = _scores(columns, path)
     originals = {_key(title): title for title in titles}
     name = next((key for key in _NAMES if key in columns), None)
-    return UserScores(
+    given = UserScores(
         scores,
         tuple(originals[key] for key in class_keys) if header and class_keys else None,
-        _text(columns[name]).to_pylist() if name else None,
-        _attacks(columns, path) if labelled else None,
-        _sources(columns["source"], path) if labelled and "source" in columns else None,
+        marks.text(columns[name]).to_pylist() if name else None,
     )
+    return _marked(given, columns, path) if labelled else given
+
+
+def _marked(given: UserScores, columns: Columns, path: Path) -> UserScores:
+    filled = ~np.isnan(given.scores).all(axis=(1, 2))
+    if not filled.all():
+        for column in columns.values():
+            filled |= pc.not_equal(marks.text(column), "").to_numpy()
+    attack = marks.read_attacks(columns, filled, path)
+    success = None if attack is None else marks.read_success(columns, attack != own.CLEAN, path)
+    given = replace(
+        given, attack=attack, source=marks.read_sources(columns, filled, path), success=success
+    )
+    return given if filled.all() else given[filled]
 
 
 def as_score_array(scores: NDArray[Any], what: str = "scores") -> NDArray[Any]:
@@ -139,7 +159,8 @@ def _scores(columns: Columns, path: Path) -> tuple[NDArray[Any], list[str]]:
     keys = [
         key
         for key, column in columns.items()
-        if not (_NOT_SCORES.fullmatch(key) or key in _NAMES + _FLAGS) and _holds_numbers(column)
+        if not (_NOT_SCORES.fullmatch(key) or key in _NAMES + marks.FLAGS)
+        and _holds_numbers(column)
     ]
     if not keys:
         raise InputError(f"{path} has no score columns; name them score_0, score_1 and so on")
@@ -202,47 +223,3 @@ def _refuse_counting_column(scores: NDArray[Any], keys: list[str], path: Path) -
             f"{path}: {keys[int(whole.argmax())]!r} holds only whole numbers, so it may be an "
             "index or a label; remove it, or name the score columns score_0, score_1 and so on"
         )
-
-
-def _text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    try:
-        return column.cast(pa.string()).fill_null("")
-    except pa.ArrowException:
-        return pa.chunked_array([list(map(str, range(len(column))))])
-
-
-def _categories(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int64]]:
-    encoded = _text(column).combine_chunks().dictionary_encode()
-    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.int64)
-
-
-def _sources(column: pa.ChunkedArray, path: Path) -> NDArray[np.int64]:
-    values, codes = _categories(column)
-    if "" in values:
-        raise InputError(
-            f"{path}: the source column is empty in data row "
-            f"{np.argmax(codes == values.index('')) + 1}"
-        )
-    return codes
-
-
-def _attacks(columns: Columns, path: Path) -> NDArray[np.str_] | None:
-    names = None
-    if "attack" in columns:
-        values, codes = _categories(columns["attack"])
-        clean = ("", "none", "clean", "original", "benign", *_FALSE)
-        names = np.array([own.CLEAN if v.lower() in clean else v[:60] for v in values])[codes]
-    key = next((key for key in _FLAGS if key in columns), None)
-    if key is None:
-        return names
-    values, codes = _categories(columns[key])
-    words = [re.sub(r"[.,]0+$", "", value.lower()) for value in values]
-    for code, word in enumerate(words):
-        if word not in _TRUE + _FALSE:
-            raise InputError(
-                f"{path}: {values[code]!r} in column {key!r}, data row "
-                f"{np.argmax(codes == code) + 1}, should be 0 or 1"
-            )
-    attacked = np.isin(words, _TRUE)[codes]
-    names = np.array(own.CLEAN) if names is None else names
-    return np.where(attacked, np.where(names == own.CLEAN, "adversarial", names), own.CLEAN)

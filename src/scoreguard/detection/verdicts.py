@@ -1,11 +1,23 @@
 """What a check returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One entry of `Verdicts`, in plain Python values."""
+
+    flagged: bool
+    p_value: float
+    score: float
+    label: int
+    error: str | None
+    logits: NDArray[np.floating[Any]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,17 @@ class Verdicts:
     def __len__(self) -> int:
         return len(self.flagged)
 
-    def __getitem__(self, rows: slice) -> "Verdicts":
+    def __iter__(self) -> Iterator[Verdict]:
+        return (self[row] for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, rows: int) -> Verdict: ...
+    @overload
+    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Verdicts": ...
+    def __getitem__(self, rows: Any) -> "Verdict | Verdicts":
+        if isinstance(rows, int | np.integer):
+            *plain, logits = vars(self).values()
+            return Verdict(*(values.item(int(rows)) for values in plain), logits[rows])  # type: ignore[call-arg]
         return Verdicts(**{name: values[rows] for name, values in vars(self).items()})
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Calling a network the way it wants to be called: layout, type, normalisation, batch size."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -10,8 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from scoreguard.errors import ModelError, describe
+from scoreguard.models.context import is_out_of_memory
 from scoreguard.models.loaded import Loaded
 from scoreguard.models.outputs import unwrap
+from scoreguard.models.preprocessing import Normalisation
+
+_USUAL_SIDES = (224, 32, 28, 299)
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Convention:
     fixed_batch: int | None
     device: torch.device
     dtype: torch.dtype
+    keyword: str | None = None
 
 
 class Adapter(nn.Module):
@@ -29,11 +35,13 @@ class Adapter(nn.Module):
     mean: Tensor | None
     std: Tensor | None
 
-    def __init__(self, network: Callable[..., Any], loaded: Loaded, convention: Convention) -> None:
+    def __init__(
+        self, network: Callable[..., Any], normalisation: Normalisation, convention: Convention
+    ) -> None:
         super().__init__()
         self.network = network
-        self.convention = convention
-        for name, values in (("mean", loaded.mean), ("std", loaded.std)):
+        self.normalisation, self.convention = normalisation, convention
+        for name, values in (("mean", normalisation.mean), ("std", normalisation.std)):
             tensor = None if values is None else torch.tensor(values).view(1, -1, 1, 1)
             self.register_buffer(name, tensor)
         self.to(convention.device)
@@ -54,6 +62,8 @@ class Adapter(nn.Module):
         return torch.cat([self._call(chunk) for chunk in chunks])[: len(images)]
 
     def inputs(self, images: Tensor) -> Tensor:
+        if order := self.normalisation.order:
+            images = torch.stack([images[:, channel] for channel in order], dim=1)
         # Always a new tensor, since a network may write into its input.
         inputs = images.clone() if self.mean is None else images - self.mean
         inputs = inputs if self.std is None else inputs / self.std
@@ -64,27 +74,70 @@ class Adapter(nn.Module):
 
     def _call(self, images: Tensor) -> Tensor:
         inputs = self.inputs(images)
-        output = self.network(inputs.detach().numpy() if self.convention.as_numpy else inputs)
+        given = inputs.detach().numpy() if self.convention.as_numpy else inputs
+        keyword = self.convention.keyword
+        output = self.network(**{keyword: given}) if keyword else self.network(given)
         return unwrap(output, images.shape[0]).to(images.device)
 
 
-def adapt(network: Any, loaded: Loaded, device: torch.device, example: Tensor) -> Adapter:
+def adapt(
+    network: Any,
+    loaded: Loaded,
+    normalisation: Normalisation,
+    device: torch.device,
+    example: Tensor,
+) -> Adapter:
     """Find by trial how `network` takes `example`. The first failure is the one reported."""
-    failures: list[Exception] = []
+    failures: list[tuple[Adapter, Exception]] = []
     for convention in _conventions(network, loaded, device):
-        adapter = Adapter(network, loaded, convention)
-        try:
-            adapter(example.to(convention.device))
-        except Exception as error:  # The user's code may raise anything.
-            failures.append(error)
-        else:
+        adapter = Adapter(network, normalisation, convention)
+        if (error := _failure(adapter, example)) is None:
             return adapter
-    if ours := next((error for error in failures if isinstance(error, ModelError)), None):
+        failures.append((adapter, error))
+    if ours := next((error for _, error in failures if isinstance(error, ModelError)), None):
         raise ours
+    adapter, error = failures[0]
+    advice = (
+        "; it takes another size, so give that with --size"
+        if _minds_size(adapter, example, error)
+        else ""
+    )
     raise ModelError(
-        f"the model fails on images shaped {tuple(example.shape)} ({describe(failures[0])}); "
-        "if it takes another size, give it with --size"
-    ) from failures[0]
+        f"the model fails on images shaped {tuple(example.shape)} ({describe(error)}){advice}"
+    ) from error
+
+
+def _failure(adapter: Adapter, example: Tensor) -> Exception | None:
+    try:
+        adapter(example.to(adapter.convention.device))
+    except Exception as error:  # The user's code may raise anything.
+        return error
+    return None
+
+
+def _minds_size(adapter: Adapter, example: Tensor, error: Exception) -> bool:
+    """Whether at other sizes the model works, or fails in another way."""
+    if "channels" in str(error) or is_out_of_memory(error):
+        return False
+    others = (example.new_zeros(*example.shape[:2], side, side) for side in _USUAL_SIDES)
+    return any(str(_failure(adapter, other)) != str(error) for other in others)
+
+
+def _keyword(network: Any) -> str | None:
+    """The name under which a network takes images, where it does not take them first."""
+    call = network.forward if isinstance(network, nn.Module) else network
+    try:
+        parameters = list(inspect.signature(call).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    if not parameters or parameters[0].kind not in (
+        parameters[0].KEYWORD_ONLY,
+        parameters[0].VAR_KEYWORD,
+    ):
+        return "pixel_values" if any(p.name == "pixel_values" for p in parameters[1:]) else None
+    named = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
+    needed = [p for p in named if p.default is p.empty] or named
+    return needed[0].name if needed else "pixel_values"
 
 
 def _conventions(network: Any, loaded: Loaded, device: torch.device) -> Iterator[Convention]:
@@ -96,6 +149,5 @@ def _conventions(network: Any, loaded: Loaded, device: torch.device) -> Iterator
     layouts = (False, True) if loaded.channels_last is None else (loaded.channels_last,)
     batches = (loaded.fixed_batch,) if loaded.fixed_batch else (None, 1)
     for batch, last, (place, as_numpy) in product(batches, layouts, dict.fromkeys(inputs)):
-        yield Convention(
-            last, as_numpy, batch, place, torch.float64 if is_double else torch.float32
-        )
+        dtype = torch.float64 if is_double else torch.float32
+        yield Convention(last, as_numpy, batch, place, dtype, _keyword(network))

@@ -3,9 +3,11 @@
 import copy
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,16 +19,20 @@ from torch.export import ExportedProgram
 from scoreguard.data.decode import Frame, Pixels
 from scoreguard.data.image_set import ImageSet
 from scoreguard.data.sources import open_images
-from scoreguard.errors import InputError, ModelError
+from scoreguard.errors import InputError, ModelError, describe
 from scoreguard.files import PathLike
 from scoreguard.models.adapter import adapt
 from scoreguard.models.context import choose_device, neutral
 from scoreguard.models.fast import private_copy
 from scoreguard.models.fingerprint import probe_images
 from scoreguard.models.loaded import Loaded
-from scoreguard.models.loaders import load_model
+from scoreguard.models.loaders import load_function, load_model
 from scoreguard.models.onnx_network import OnnxNetwork
+from scoreguard.models.preprocessing import Normalisation, Shape, Transform, study, texture
 from scoreguard.models.runner import Runner
+from scoreguard.terminal import notify
+
+_CPU = torch.device("cpu")
 
 
 class Classifier:
@@ -38,9 +44,11 @@ class Classifier:
             path of a .pt2, TorchScript or .onnx file.
         weights: A state_dict file to load into the architecture that `model` names.
         mean, std: The normalisation that the model wants, on the [0, 1] scale.
+        preprocess: Your service's function from a PIL image to the model's input, or its name as
+            "file.py:function". It may resize, crop, scale, normalise and reorder the channels.
         size: The (height, width) that the model takes. By default its own, or else the data's.
         class_names: The model's classes in the order of its scores.
-        device: By default CUDA, then MPS, then the CPU.
+        device: By default CUDA or MPS if the model runs there, and else the CPU.
         fixed_batch: The only batch size that the model accepts, if it does not say so itself.
         channels_last: Whether the model takes (N, H, W, C). By default found by trial.
         fast: Whether to use the fast path where it agrees with the model.
@@ -54,6 +62,7 @@ class Classifier:
         weights: PathLike | None = None,
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
+        preprocess: Callable[[Any], Any] | str | None = None,
         size: int | tuple[int, int] | None = None,
         class_names: Sequence[str] | None = None,
         device: str | torch.device | None = None,
@@ -61,7 +70,6 @@ class Classifier:
         channels_last: bool | None = None,
         fast: bool = True,
     ) -> None:
-        choose_device(device)
         given: dict[str, Any] = {
             "mean": _statistics("mean", mean),
             "std": _statistics("std", std),
@@ -73,9 +81,25 @@ class Classifier:
         if min(given["std"] or (1,)) <= 0 or min(given["size"] or (1,)) < 1:
             raise InputError("std and size must be positive")
         settings = {name: value for name, value in given.items() if value is not None}
-        self.loaded: Loaded = replace(load_model(model, weights), **settings)
+        loaded = load_model(model, weights)
+        if given["size"] and given["size"] != loaded.size:
+            loaded = replace(loaded, transform=None)  # The library's makes only its own size.
+        self.loaded: Loaded = replace(loaded, **settings)
+        self.preprocess = None if preprocess is None else load_function(preprocess, "preprocessing")
+        self.files = [
+            Path(part)
+            for name in (model, weights, preprocess)
+            if isinstance(name, str | os.PathLike)
+            for part in (name, str(name).rpartition(":")[0])
+            if os.path.isfile(part)
+        ]
+        """What the model was loaded from, which no output may replace."""
+        self._given = settings
+        self._transforms: dict[Shape, Transform] = {}
+        self._normalisation: Normalisation | None = None
         self.name = str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
-        self._device, self._fast = device, fast
+        self.device = None if device in (None, "auto") else choose_device(device)
+        self._fast = fast
         self._precision = _precision(self.loaded.network)
         self._runners: dict[Frame, Runner] = {}
 
@@ -93,32 +117,38 @@ class Classifier:
         ]
         return np.concatenate(parts)
 
-    def with_preprocessing(self, **saved: Any) -> "Classifier":
-        """The same model, with a detector's saved settings wherever none were given."""
-        missing = {
-            name: value for name, value in saved.items() if getattr(self.loaded, name) is None
-        }
+    def bound(self, frame: Frame, normalisation: Normalisation | None) -> "Classifier":
+        """The same model for images in `frame`, with `normalisation` in place of its own."""
+        transform = self.loaded.transform
+        is_same_size = self.loaded.size in (None, frame.shape[1:])
+        loaded = replace(
+            self.loaded,
+            channels=frame.channels,
+            size=frame.shape[1:],
+            crop=frame.crop,
+            interpolation=frame.interpolation,
+            floors_crop=frame.floors_crop,
+            transform=transform if is_same_size else None,
+        )
         other = object.__new__(Classifier)
-        vars(other).update(self.__getstate__(), loaded=replace(self.loaded, **missing))
+        vars(other).update(self.__getstate__(), loaded=loaded, _normalisation=normalisation)
         return other
 
     def runner_for(self, images: ImageSet) -> Runner:
         """Bind the model to its own input shape or, where it states none, to the data's."""
         if not len(images):
             raise InputError("there are no images")
-        loaded = self.loaded
-        channels, *size = images.usual_shape()
-        height, width = loaded.size or size
+        channels, height, width = images.usual_shape()
         # Grey files may be meant for a colour model, and the other way round.
-        options = [loaded.channels] if loaded.channels else [channels, 1 if channels == 3 else 3]
+        options = [channels, 1 if channels == 3 else 3]
+        if self.loaded.channels and not self.preprocess:
+            options = [self.loaded.channels]
         failures = []
         for option in options:
-            frame = Frame(
-                option, height, width, loaded.crop, loaded.interpolation, loaded.floors_crop
-            )
-            if frame in self._runners:
-                return self._runners[frame]
             try:
+                frame = self.frame_for((option, height, width))
+                if frame in self._runners:
+                    return self._runners[frame]
                 spread = range(0, len(images), max(1, len(images) // 6))
                 return self.runner(frame, images.read(spread, frame).pixels)
             except (ModelError, InputError) as error:
@@ -126,32 +156,71 @@ class Classifier:
         raise failures[0]
 
     @neutral()
+    def frame_for(self, source: Shape) -> Frame:
+        """How pictures like those shaped `source` are brought to the model."""
+        loaded, own = self.loaded, None
+        if self.preprocess:
+            if source not in self._transforms:
+                self._transforms[source] = study(self.preprocess, source)
+            own = self._transforms[source]
+        if own and own.resizes:
+            if loaded.size and "size" in self._given and loaded.size != own.shape[1:]:
+                raise InputError(
+                    f"the preprocessing gives the size {own.shape[1:]}, not {loaded.size}"
+                )
+            return Frame(*own.shape, resize=own, always_resizes=True, source=source)
+        size = loaded.size or (
+            loaded.transform(texture(source)).shape[1:] if loaded.transform else source[1:]
+        )
+        rule = loaded.crop, loaded.interpolation, loaded.floors_crop
+        return Frame(source[0], size[0], size[1], *rule, loaded.transform, source=source)
+
+    def own_normalisation(self, frame: Frame) -> Normalisation:
+        """What the user's preprocessing does to colours, if they gave one."""
+        return self._transforms[frame.source].normalisation if self.preprocess else Normalisation()
+
+    @neutral()
     def runner(
         self, frame: Frame, samples: Pixels | None = None, output: str | None = None
     ) -> Runner:
         if frame not in self._runners:
-            for values in (self.loaded.mean, self.loaded.std):
-                if values and len(values) not in (1, frame.channels):
-                    raise InputError(
-                        f"mean and std need 1 or {frame.channels} values, not {values}"
-                    )
             examples = probe_images(frame.shape)
             if samples is not None:
                 examples = np.concatenate([examples, np.nan_to_num(samples, posinf=1, neginf=0)])
-            tensor = torch.from_numpy(examples)
-            device = choose_device(self._device)
+            build = partial(self._build, frame, torch.from_numpy(examples), output)
+            device = self.device or choose_device(None)
             if isinstance(self.loaded.network, OnnxNetwork):
-                device = torch.device("cpu")
-            adapter = adapt(_prepared(self.loaded.network, device), self.loaded, device, tensor[:5])
-            self._runners[frame] = Runner(
-                adapter,
-                frame,
-                tensor,
-                precision=self._precision,
-                accelerate=self._fast,
-                output=output,
-            )
+                device = _CPU
+            try:
+                self._runners[frame] = build(device)
+            except Exception as error:  # Moving and running the user's model may raise anything.
+                if self.device or device == _CPU:
+                    raise
+                self._runners[frame] = build(_CPU)
+                notify(f"The model fails on {device} ({describe(error)}), so it runs on the CPU.")
         return self._runners[frame]
+
+    def _build(
+        self, frame: Frame, examples: torch.Tensor, output: str | None, device: torch.device
+    ) -> Runner:
+        loaded, own = self.loaded, self.own_normalisation(frame)
+        for values in (loaded.mean, loaded.std):
+            if values and len(values) not in (1, frame.channels):
+                raise InputError(f"mean and std need 1 or {frame.channels} values, not {values}")
+        if own == Normalisation():
+            normalisation = Normalisation(loaded.mean, loaded.std, loaded.order)
+        else:
+            normalisation = own.then(self._given.get("mean"), self._given.get("std"))
+        network = _prepared(loaded.network, device)
+        adapter = adapt(network, loaded, self._normalisation or normalisation, device, examples[:5])
+        return Runner(
+            adapter,
+            frame,
+            examples,
+            precision=self._precision,
+            accelerate=self._fast,
+            output=output,
+        )
 
     def class_names(self, classes: int) -> tuple[str, ...] | None:
         names = self.loaded.class_names
@@ -160,7 +229,10 @@ class Classifier:
     def weights_digest(self) -> str:
         """A hash of the weights. A plain function shows none, and is known by its scores alone."""
         network = self.loaded.network
-        digest = hashlib.sha256(network.graph if isinstance(network, OnnxNetwork) else b"")
+        digest = hashlib.sha256()
+        for name in network.files() if isinstance(network, OnnxNetwork) else ():
+            with (network.path.parent / name).open("rb") as file:  # type: ignore[union-attr]
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         for tensor in _state(network):
             digest.update(tensor.detach().cpu().double().contiguous().numpy().data)
         return digest.hexdigest()
@@ -187,6 +259,8 @@ def _state(network: Any) -> list[torch.Tensor]:
 
 
 def _precision(network: Any) -> float:
+    if isinstance(network, OnnxNetwork) and network.dtype == np.float16:
+        return torch.finfo(torch.float16).eps
     types = {tensor.dtype for tensor in _state(network) if tensor.is_floating_point()}
     return max(torch.finfo(dtype).eps for dtype in {torch.float32, *types})
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def neutral() -> Iterator[None]:
-    """Leave the caller's inference mode, autocast and default device. Also a decorator."""
+    """Leave the caller's inference mode, autocast, precision and device. Also a decorator."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
@@ -39,9 +40,39 @@ def neutral() -> Iterator[None]:
         if torch.get_default_dtype() != torch.float32:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
-        if torch.cuda.is_available():
-            # TensorFloat-32 keeps ten bits, too few to place an image beside a decision boundary.
-            convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-            stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
-            convolutions.fp32_precision = "ieee"
+        _use_whole_float32(stack)
         yield
+
+
+def _use_whole_float32(stack: ExitStack) -> None:
+    """TensorFloat-32 keeps ten bits, too few to place an image beside a decision boundary.
+
+    PyTorch has an old and a new set of flags for this. Reading an old one raises unless the two
+    agree, and `torch.export` does read them, so both sets are changed together.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    on_gpu = [cudnn.conv, cudnn.rnn, backends.cuda.matmul]
+    operations = [mkldnn.conv, mkldnn.rnn, mkldnn.matmul]
+    operations += on_gpu if torch.cuda.is_available() else []
+    if all(each.fp32_precision in ("ieee", "none") for each in operations):
+        return
+    old_cudnn = _read(lambda: cudnn.allow_tf32, True)
+    old_matmul = _read(torch.get_float32_matmul_precision, "highest")
+    # A flag that is "none" reads as its parent, so parents are cleared first and restored last.
+    for owner in (backends, cudnn, *dict.fromkeys([*operations, *on_gpu])):
+        stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        owner.fp32_precision = "none"
+    stack.callback(setattr, cudnn, "allow_tf32", old_cudnn)
+    stack.callback(torch.set_float32_matmul_precision, old_matmul)
+    cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    for owner in operations:
+        owner.fp32_precision = "ieee"
+
+
+def _read(flag: Any, default: Any) -> Any:
+    try:
+        return flag()
+    except RuntimeError:  # The caller has set only the new flags.
+        return default

@@ -60,6 +60,8 @@ def map_values(network: nn.Module, example: Tensor) -> int:
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    if not hasattr(torch.cpu, "get_capabilities"):  # Before torch 2.11.
+        return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from scoreguard.models.preprocessing import Transform
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -22,6 +24,9 @@ class Loaded:
     class_names: tuple[str, ...] | None = None
     fixed_batch: int | None = None
     channels_last: bool | None = None
+    order: tuple[int, ...] | None = None
+    transform: Transform | None = None
+    """Its library's own way to bring a picture to `size`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled programs do not pickle, so they travel to workers in their own formats."""

@@ -7,7 +7,7 @@ import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from scoreguard.errors import ModelError, ScoreguardError, describe
+from scoreguard.errors import InputError, ModelError, ScoreguardError, describe
 from scoreguard.files import PathLike
 from scoreguard.models import hubs
 from scoreguard.models.fast import private_copy
@@ -72,11 +72,32 @@ def _by_name(name: str, *, pretrained: bool) -> Loaded:
     raise ModelError(f"{name} {_NEEDS_ARCHITECTURE.replace('WEIGHTS', name)}")
 
 
-def _from_code(place: str, attribute: str) -> Loaded:
+def load_function(function: Any, what: str) -> Callable[..., Any]:
+    """A function, or the one that "file.py:name" or "package.module:name" names."""
+    if isinstance(function, str):
+        place, _, attribute = function.rpartition(":")
+        if not place:
+            raise InputError(f"name the {what} as file.py:function, not as {function!r}")
+        try:
+            function = _named(place, attribute)[1]
+        except ScoreguardError:
+            raise
+        except Exception as error:  # This runs the user's code.
+            raise InputError(f"cannot load the {what} {function} ({describe(error)})") from error
+    if not callable(function):
+        raise InputError(f"the {what} must be a function, not a {type(function).__name__}")
+    return function
+
+
+def _named(place: str, attribute: str) -> tuple[ModuleType, Any]:
     module = _import(place)
     if not hasattr(module, attribute):
         raise ModelError(f"{place} defines no {attribute!r}")
-    model = getattr(module, attribute)
+    return module, getattr(module, attribute)
+
+
+def _from_code(place: str, attribute: str) -> Loaded:
+    module, model = _named(place, attribute)
     if not isinstance(model, nn.Module) and callable(model) and _takes_no_arguments(model):
         model = model()
     loaded = _from_object(model)
@@ -86,7 +107,7 @@ def _from_code(place: str, attribute: str) -> Loaded:
 def _import(place: str) -> ModuleType:
     is_file = place.endswith(".py")
     if is_file and not Path(place).is_file():
-        raise ModelError(f"the model file {place} does not exist")
+        raise ModelError(f"the file {place} does not exist")
     # As for `python file.py` and `python -m`, the code may import its neighbours.
     folder = str(Path(place).resolve().parent if is_file else Path.cwd())
     if folder not in sys.path:

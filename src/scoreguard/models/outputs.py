@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from scoreguard.detection.scores import kind_of, to_logits
+from scoreguard.detection.scores import PERCENTAGES, kind_of, to_logits
 from scoreguard.errors import ModelError
 
 _SCORE_KEYS = ("logits", "scores", "probabilities", "probs", "predictions", "output", "out")
@@ -29,7 +29,8 @@ def unwrap(output: Any, count: int) -> Tensor:
             f"for {count} images the model returned {scores.dtype} shaped {tuple(scores.shape)}, "
             "not one row of class scores for each"
         )
-    return scores.reshape(scores.shape[0], -1).float()
+    # A final squeeze takes the axis of a batch of one with it.
+    return scores.reshape(count, -1).float()
 
 
 def _is_plain_rows(items: Any) -> bool:
@@ -42,6 +43,7 @@ def _is_plain_rows(items: Any) -> bool:
 
 def _could_be_scores(value: Any, count: int) -> bool:
     shape = tuple(getattr(value, "shape", ()))
+    shape = (1, *shape) if len(shape) < 2 and hasattr(value, "shape") and count == 1 else shape
     is_row_each = shape[:1] == (count,) and sum(side > 1 for side in shape[1:]) <= 1
     return is_row_each and "float" in str(value.dtype)
 
@@ -87,4 +89,29 @@ class _LastSquash(TorchFunctionMode):
 
 
 def output_kind(scores: Tensor) -> str:
-    return kind_of(scores.cpu().numpy())
+    """What the rows are. Scores that fill [0, 1] without adding up to one are refused."""
+    kind, finite = kind_of(scores.cpu().numpy()), scores[scores.isfinite()]
+    # Logits with an offset can add up to 100, and percentages still work when read as logits.
+    kind = "logits" if kind == PERCENTAGES else kind
+    low, high = float(finite.min()), float(finite.max())
+    # Cosine similarities may lie in [0, 1] too, but in a narrow band.
+    if kind == "logits" and low >= 0 and high <= 1 and (low < 0.02 * high or high - low > 0.5):
+        raise multi_label_error()
+    return kind
+
+
+def multi_label_error() -> ModelError:
+    return ModelError(
+        "the model's outputs are independent sigmoids (multi-label), and scoreguard guards one "
+        "decision; wrap the model so that it returns one of them, and fit a detector for each"
+    )
+
+
+def ends_in_sigmoids(model: Callable[[Tensor], Tensor], images: Tensor) -> bool:
+    with _LastSquash() as watcher:
+        scores = model(images)
+    return (
+        watcher.logits is not None
+        and watcher.logits.numel() == scores.numel()
+        and torch.allclose(watcher.logits.sigmoid().reshape(scores.shape).to(scores), scores)
+    )

@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,9 +20,10 @@ from scoreguard.models.adapter import Adapter
 from scoreguard.models.context import is_out_of_memory, neutral
 from scoreguard.models.fingerprint import PROBES
 from scoreguard.models.onnx_network import OnnxNetwork
-from scoreguard.models.outputs import Unsquashed, output_kind
+from scoreguard.models.outputs import Unsquashed, ends_in_sigmoids, multi_label_error, output_kind
 
 Forward = Callable[[Tensor], Tensor]
+Result = TypeVar("Result")
 _AGREEMENT = 1e-4
 _BATCH_VALUES = 2**26
 
@@ -45,15 +48,20 @@ class Runner:
         self.adapter, self.frame, self.precision = adapter, frame, precision
         self.device = adapter.convention.device
         self._examples = examples.to(self.device)
-        self._raw = adapter(self._examples)
+        self.batch_size = len(examples)
+        self._raw = self._in_parts(adapter, self._examples)
         if not self._raw.isfinite().all(dim=1).any():
             raise ModelError("the model's scores are NaN or infinite for every image tried")
         self._refuse_unsteady()
         self.output = output if output and self._raw.shape[1] == 1 else output_kind(self._raw)
+        if self.output == "logits" and ends_in_sigmoids(adapter, self._examples[:1]):
+            raise multi_label_error()
         logits = to_logits(self._raw, self.output)
         self.outputs: int = self._raw.shape[1]
         self.classes: int = logits.shape[1]
         self.fingerprint: NDArray[np.float32] = logits[:PROBES].cpu().numpy()
+        self.turn: AbstractContextManager[Any] = nullcontext()
+        """Held for each batch of a check. A lock here lets threads share the model."""
         self._accelerate = accelerate
         self._scoring = self._quickest(adapter)
         is_cpu = self.device.type == "cpu"
@@ -62,7 +70,8 @@ class Runner:
             # A network with large maps is quicker in batches that stay near the cache.
             values = fast.map_values(self._scoring, self._examples[:2])
             size = min(size, _BATCH_VALUES // max(values, 1))
-        self.batch_size = min(max(size, 8), 2048)
+        if self.batch_size == len(examples):  # Otherwise memory has run out already.
+            self.batch_size = min(max(size, 8), 2048)
 
     @property
     def is_accelerated(self) -> bool:
@@ -70,18 +79,36 @@ class Runner:
 
     def scores(self, images: Tensor) -> Tensor:
         """Float32 logits shaped (N, classes), in as many batches as it takes."""
-        while True:
+        try:
+            with torch.no_grad():
+                scores = self._in_parts(self._scoring, images) if len(images) else self._raw[:0]
+        except ModelError:
+            raise
+        except Exception as error:  # The user's code may raise anything.
+            raise ModelError(f"the model failed ({describe(error)})") from error
+        return to_logits(scores, self.output)
+
+    def in_batches(
+        self, work: Callable[[slice], Result], count: int, passes: int = 1
+    ) -> list[Result]:
+        """`work` on each batch of `count` images, which take `passes` places each.
+
+        When memory runs out, the batch is halved for good and tried again.
+        """
+        results, start = [], 0
+        while start < count:
+            size = min(max(1, self.batch_size // passes), count - start)
             try:
-                with torch.no_grad():
-                    parts = [
-                        self._scoring(part) for part in images.split(self.batch_size) if len(part)
-                    ]
-                break
-            except Exception as error:  # The user's code may raise anything.
-                if not is_out_of_memory(error) or self.batch_size == 1:
-                    raise ModelError(f"the model failed ({describe(error)})") from error
-                self.batch_size //= 2
-        return to_logits(torch.cat([self._raw[:0], *parts]), self.output)
+                results.append(work(slice(start, start + size)))
+                start += size
+            except Exception as error:
+                if not is_out_of_memory(error) or size == 1:
+                    raise
+                self.batch_size = max(1, min(self.batch_size, size * passes // 2))
+        return results
+
+    def _in_parts(self, forward: Forward, images: Tensor) -> Tensor:
+        return torch.cat(self.in_batches(lambda rows: forward(images[rows]), len(images)))
 
     def forward(self, images: Tensor, *, rough: bool = False) -> Tensor:
         """Differentiable logits. With `rough`, only their gradient's direction is reliable."""
@@ -128,7 +155,9 @@ class Runner:
             forward = self._as_logits(graph)
             try:
                 self._sample(forward)
-            except (RuntimeError, TypeError, ValueError):
+            except (RuntimeError, TypeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
                 continue
             return forward
         return None
@@ -152,8 +181,8 @@ class Runner:
         rough = self._as_logits(graph)
         try:
             likeness = torch.cosine_similarity(self._sample(rough), self._sample(exact))
-            logits = exact(self._examples)
-            error = (rough(self._examples) - logits).std(dim=1).median()
+            logits = self._in_parts(exact, self._examples)
+            error = (self._in_parts(rough, self._examples) - logits).std(dim=1).median()
         except RuntimeError:
             return exact
         is_close = error <= 0.05 * logits.std(dim=1).median()
@@ -162,7 +191,7 @@ class Runner:
     def _as_logits(self, graph: Forward) -> Forward:
         if self.output == "probabilities":
             unsquashed = Unsquashed(graph)
-            logits = unsquashed(self._examples)
+            logits = self._in_parts(unsquashed, self._examples)
             again = logits.softmax(dim=1)[:, -self._raw.shape[1] :]
             if torch.allclose(again, self._raw, atol=1e-3, equal_nan=True):
                 return unsquashed
@@ -172,7 +201,10 @@ class Runner:
         # With a little texture, since in smooth images rounding decides the ties in max-pooling.
         grain = torch.randn(self._examples.shape, generator=torch.Generator().manual_seed(0))
         images = (self._examples + 0.02 * grain.to(self.device)).clamp(0, 1)
-        _, gradient = _gradient(forward, images, lambda z: z.amax(dim=1) - z.mean(dim=1))
+        gradient = self._in_parts(
+            lambda part: _gradient(forward, part, lambda z: z.amax(dim=1) - z.mean(dim=1))[1],
+            images,
+        )
         return gradient.flatten(1).nan_to_num(0, 0, 0)
 
     def _quickest(self, graph: Adapter) -> Adapter:
@@ -186,7 +218,9 @@ class Runner:
         try:
             quick = fast.accelerated(graph, self._examples[:2])
             assert isinstance(quick, Adapter)
-            return quick if self._agrees(quick(self._examples), _AGREEMENT) else graph
+            return (
+                quick if self._agrees(self._in_parts(quick, self._examples), _AGREEMENT) else graph
+            )
         except Exception:  # A network may rely on anything about its layers or memory layout.
             return graph
 
@@ -197,12 +231,12 @@ class Runner:
         return bool((scores - expected).abs().max() <= allowed)
 
     def _refuse_unsteady(self) -> None:
-        if not self._agrees(self.adapter(self._examples), _AGREEMENT):
+        if not self._agrees(self._in_parts(self.adapter, self._examples), _AGREEMENT):
             raise ModelError(
                 "the model gives different scores for the same input; it has active dropout or "
                 "another source of randomness, so export or wrap it in eval mode"
             )
-        if not self._agrees(self.adapter(self._examples[:2]), 100 * _AGREEMENT):
+        if not self._agrees(self._in_parts(self.adapter, self._examples[:2]), 100 * _AGREEMENT):
             raise ModelError(
                 "the model's scores for an image depend on the others in its batch, as with batch "
                 "norm in training mode; export or wrap it in eval mode"

@@ -168,7 +168,7 @@ def _scores(
     return table
 
 
-def _recipes(settings: dict[str, Any], boundary_share: float) -> list[mixture.Recipe]:
+def _recipes(settings: dict[str, Any], boundary_share: float) -> mixture.Wanted:
     texts = (
         "fgsm",
         f"bim:steps={settings['bim_steps']}",
@@ -177,7 +177,14 @@ def _recipes(settings: dict[str, Any], boundary_share: float) -> list[mixture.Re
     )
     quantize = str(settings["eight_bit"]).lower()
     recipes = mixture.parse([f"{text}:quantize={quantize}" for text in texts], settings["seed"])
-    return [
-        replace(recipe, name=name, share=min(boundary_share, 1) if name == "Boundary" else 1)
-        for name, recipe in zip(ATTACKS, recipes, strict=True)
-    ]
+    return mixture.Wanted(
+        [
+            replace(
+                recipe,
+                name=name,
+                is_bounded=False,
+                share=min(boundary_share, 1) if name == "Boundary" else 1,
+            )
+            for name, recipe in zip(ATTACKS, recipes, strict=True)
+        ]
+    )

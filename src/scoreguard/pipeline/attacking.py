@@ -3,25 +3,35 @@
 import csv
 import io
 import re
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from scoreguard.attacks import Attack
 from scoreguard.attacks.driver import run
+from scoreguard.data.arrays import from_sequence
 from scoreguard.data.decode import encode
 from scoreguard.data.sources import open_images
+from scoreguard.detection.sides import rare_classes
 from scoreguard.errors import InputError
-from scoreguard.files import PathLike, refuse_existing, write_bytes
+from scoreguard.files import PathLike, refuse_existing, refuse_inputs, write_bytes
 from scoreguard.models.classifier import as_classifier
 from scoreguard.models.context import neutral
+from scoreguard.models.runner import Runner
 from scoreguard.pipeline import mixture
-from scoreguard.pipeline.survey import survey_clean
+from scoreguard.pipeline.run_folder import UNFINISHED, open_run
+from scoreguard.pipeline.shards import view_logits
+from scoreguard.pipeline.survey import Survey, survey_clean
 from scoreguard.terminal import notify, spreadsheet_text
 from scoreguard.terminal import progress as progress_bar
 
 MANIFEST = "attacks.csv"
+_COLUMNS = ("source", "file", "success", "label", "predicted", "norm", "queries")
+_UNSAFE = r"[^\w-]+"
 
 
 @neutral()
@@ -47,49 +57,87 @@ def write_attacked(
         raise InputError(
             "name exactly one attack, and leave quantize on, since PNG files hold 8 bits"
         )
-    refuse_existing(Path(out) / MANIFEST, overwrite=overwrite)
-    classifier = as_classifier(model)
-    source = open_images(images, labels, channels=classifier.loaded.channels).sample(limit, seed)
-    runner = classifier.runner_for(source)
-    seen = survey_clean(
-        source, runner, classifier.class_names(runner.classes), use_labels=use_labels, show=progress
-    )
-    for notice in seen.notices:
-        notify(notice)
-    correct = np.flatnonzero(seen.correct)
-    stems = {
-        row: re.sub(r"[^\w-]+", "_", Path(source.name(row)).stem)[:40]
-        for row in seen.rows[correct].tolist()
-    }
-    files = {row: f"{row:06d}-{stem}.png" for row, stem in stems.items()}
-    refuse_existing(*(Path(out) / file for file in files.values()), overwrite=overwrite)
+    with open_run(out, [MANIFEST], overwrite=overwrite) as folder:
+        classifier = as_classifier(model)
+        source = open_images(images, labels, channels=classifier.loaded.channels).sample(
+            limit, seed
+        )
+        runner = classifier.runner_for(source)
+        names = classifier.class_names(runner.classes)
+        seen = survey_clean(source, runner, names, use_labels=use_labels, show=progress)
+        for notice in seen.notices:
+            notify(notice)
+        files = {
+            row: f"{row:06d}-{re.sub(_UNSAFE, '_', Path(source.name(row)).stem)[:40]}.png"
+            for row in seen.rows[seen.correct].tolist()
+        }
+        stale = _earlier_files(Path(out))
+        touched = [Path(out) / name for name in (*files.values(), *stale)]
+        refuse_inputs(touched, [*classifier.files, *source.files])
+        refuse_existing(*touched, overwrite=overwrite)
 
-    tuning = np.sort(np.random.default_rng(seed).permutation(len(seen))[: 2 * runner.batch_size])
-    recipe = mixture.tuned(recipes[0], seen.sample(runner, tuning))
-    records: list[dict[str, Any]] = []
-    with progress_bar(recipe.name, len(correct), show=progress) as advance:
-        for start in range(0, len(correct), 4 * runner.batch_size):
-            chosen = correct[start : start + 4 * runner.batch_size]
-            result = run(recipe.attack, seen.sample(runner, chosen), advance)
-            for i, row in enumerate(seen.rows[chosen].tolist()):
-                if success := bool(result.success[i]):
-                    write_bytes(Path(out) / files[row], encode(result.images[i].numpy()))
-                records.append(
-                    {
-                        "source": source.name(row),
-                        "file": files[row] if success else "",
-                        "success": success,
-                        "label": int(seen.labels[chosen[i]]),
-                        "predicted": int(result.logits[i].argmax()),
-                        "norm": float(result.norm[i]),
-                        "queries": int(result.queries[i]),
-                    }
-                )
+        tuning = np.sort(
+            np.random.default_rng(seed).permutation(len(seen))[: 2 * runner.batch_size]
+        )
+        is_lopsided = bool(rare_classes(seen.labels))
+        recipe = mixture.tuned(recipes[0], seen.sample(runner, tuning), is_lopsided=is_lopsided)
+        # The earlier run stays whole until this one is.
+        staging = Path(out) / UNFINISHED / "attacked"
+        with progress_bar(recipe.name, len(files), show=progress) as advance:
+            records = list(_attacked(recipe.attack, seen, runner, files, staging, advance))
+        for name in stale:
+            (Path(out) / name).unlink(missing_ok=True)
+        # The manifest comes first, so that a kill leaves no file that it does not list.
+        moves = {r["file"]: (staging / r["file"]).replace for r in records if r["success"]}
+        folder.publish({MANIFEST: partial(write_bytes, content=_manifest(records)), **moves})
+    return records
+
+
+def _attacked(
+    attack: Attack,
+    seen: Survey,
+    runner: Runner,
+    files: dict[int, str],
+    folder: Path,
+    advance: Callable[[int], None],
+) -> Iterator[dict[str, Any]]:
+    correct, size = np.flatnonzero(seen.correct), 4 * runner.batch_size
+    for start in range(0, len(correct), size):
+        chosen = correct[start : start + size]
+        result = run(attack, seen.sample(runner, chosen), advance)
+        contents, logits = [encode(image) for image in result.images.numpy()], result.logits
+        if (
+            runner.frame.always_resizes
+        ):  # The service resamples the files, which may undo an attack.
+            pixels = from_sequence(contents).read(range(len(contents)), runner.frame).pixels
+            logits = torch.from_numpy(view_logits(runner, (), pixels)[:, 0])
+        for i, row in enumerate(seen.rows[chosen].tolist()):
+            label, predicted = int(seen.labels[chosen[i]]), int(logits[i].argmax())
+            if (
+                success := bool(result.success[i] and logits[i].isfinite().all())
+                and predicted != label
+            ):
+                write_bytes(folder / files[row], contents[i])
+            values = seen.images.name(row), files[row] if success else "", success, label, predicted
+            yield dict(
+                zip(_COLUMNS, (*values, float(result.norm[i]), int(result.queries[i])), strict=True)
+            )
+
+
+def _manifest(records: list[dict[str, Any]]) -> bytes:
     text = io.StringIO()
-    writer = csv.DictWriter(
-        text, ["source", "file", "success", "label", "predicted", "norm", "queries"]
-    )
+    writer = csv.DictWriter(text, _COLUMNS)
     writer.writeheader()
     writer.writerows({**record, "source": spreadsheet_text(record["source"])} for record in records)
-    write_bytes(Path(out) / MANIFEST, text.getvalue().encode())
-    return records
+    return text.getvalue().encode()
+
+
+def _earlier_files(out: Path) -> list[str]:
+    """The pictures that the folder's manifest lists. A spreadsheet may have saved it since."""
+    if not (out / MANIFEST).is_file():
+        return []
+    # A whole cell, and not the end of a path in the column of sources.
+    words = re.findall(
+        r"(?<=[,;\t\"])\d{6,}-[\w-]*\.png", (out / MANIFEST).read_text("utf-8", "replace")
+    )
+    return [name for name in dict.fromkeys(words) if (out / name).is_file()]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from scoreguard.attacks import FGSM
+from scoreguard.detection.sides import rare_classes
 from scoreguard.detection.splits import fewest_images
 from scoreguard.errors import InputError, ModelError
 from scoreguard.files import PathLike, write_bytes, write_json
@@ -15,14 +16,13 @@ from scoreguard.pipeline.evasion.campaign import Campaign
 from scoreguard.pipeline.evasion.opponent import Opponent
 from scoreguard.pipeline.fitting import fit
 from scoreguard.pipeline.guard import Guard
-from scoreguard.pipeline.run_folder import open_run
+from scoreguard.pipeline.run_folder import AUDIT_OUTPUTS, open_run
 from scoreguard.pipeline.shards import view_logits
 from scoreguard.pipeline.survey import Survey
 from scoreguard.report.page import render_audit
 from scoreguard.terminal import notify
 
 EPSILONS = tuple(level / 255 for level in (1, 2, 4, 8, 16))
-_OUTPUTS = ("audit.json", "audit.html")
 _ATTACKER_IMAGES = 500
 
 
@@ -58,11 +58,16 @@ def audit(
         raise ModelError(
             "an audit needs the model's gradients; without them it would understate the risk"
         )
-    with open_run(out, _OUTPUTS, overwrite=overwrite) as folder:
-        source = guard.open(images, labels).sample(2 * limit + _ATTACKER_IMAGES, seed)
+    with open_run(out, AUDIT_OUTPUTS, overwrite=overwrite) as folder:
+        rare = guard.detector.info.get("rare")
+        # It takes many images to find enough of a rare class.
+        source = guard.open(images, labels).sample(
+            (25 if rare else 2) * limit + _ATTACKER_IMAGES, seed
+        )
         seen = guard.survey(source, use_labels=use_labels, show=progress)
         order = np.random.default_rng(seed).permutation(len(seen))
-        victims = np.sort(order[seen.correct[order]][:limit])
+        rare = rare or rare_classes(seen.labels)
+        victims = np.sort(seen.balanced(seen.correct, rare, seed)[:limit])
         if not len(victims):
             raise InputError(
                 "the model classifies none of these images correctly, so none can be attacked"
@@ -80,10 +85,7 @@ def audit(
             True,
             seed,
         )
-        chunks = np.array_split(victims, -(-len(victims) // (2 * opponent.batch_size)))
-        result = campaign.run(
-            (seen.sample(guard.runner, chunk) for chunk in chunks), len(victims), progress
-        )
+        result = campaign.run(seen, victims, rare, progress)
         folder.publish(
             {
                 "audit.json": partial(write_json, content=result),
@@ -99,9 +101,7 @@ def _fit_copy(guard: Guard, seen: Survey, chosen: Any, seed: int, show: bool) ->
         notify(f"The attacker who fits a detector needs {needed} images, and is left out.")
         return None
     return fit(
-        guard.classifier.with_preprocessing(
-            size=guard.runner.frame.shape[1:], channels=guard.runner.frame.channels
-        ),
+        guard.classifier.bound(guard.runner.frame, guard.runner.adapter.normalisation),
         seen.images.subset(seen.rows[chosen]),
         seen.labels[chosen],
         guard.detector.method,

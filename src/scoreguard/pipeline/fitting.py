@@ -1,21 +1,24 @@
 """The main job: from a classifier and images to a calibrated detector."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from scoreguard.data.sources import open_images
 from scoreguard.detection.detector import require_method
-from scoreguard.detection.splits import FIT, TEST, assign_parts
+from scoreguard.detection.scores import usual_looks
+from scoreguard.detection.sides import rare_classes
+from scoreguard.detection.splits import CALIBRATION, FIT, TEST, assign_parts
 from scoreguard.errors import InputError
 from scoreguard.files import PathLike
 from scoreguard.models.classifier import as_classifier
 from scoreguard.models.context import neutral
 from scoreguard.pipeline import mixture
+from scoreguard.pipeline.attachment import describe_model
 from scoreguard.pipeline.evasion.campaign import short_audit
-from scoreguard.pipeline.examples import gallery, model_facts
+from scoreguard.pipeline.examples import add_readings, gallery, model_facts
 from scoreguard.pipeline.generation import Generation, open_workers
-from scoreguard.pipeline.guard import Guard, describe_model
+from scoreguard.pipeline.guard import Guard
 from scoreguard.pipeline.mixture import Attacks
 from scoreguard.pipeline.own_attacks import read_own_attacks
 from scoreguard.pipeline.results import FIT_OUTPUTS, fit_methods, publish
@@ -34,7 +37,7 @@ def fit(
     fpr: float = 0.05,
     seed: int = 0,
     *,
-    views: int | Sequence[str] = 4,
+    views: int | str | Sequence[str] = 4,
     attacks: Attacks | None = None,
     adversarial: Any = None,
     limit: int | None = None,
@@ -64,7 +67,7 @@ def fit(
         ray: "local", or a Ray cluster's address.
     """
     require_method(method)
-    _require_views(views)
+    views = _read_views(views)
     if seed < 0:
         raise InputError(f"seed must be 0 or more, not {seed}")
     wanted = mixture.wanted(attacks, seed, has_own=adversarial is not None)
@@ -73,6 +76,7 @@ def fit(
         source = open_images(images, labels, channels=classifier.loaded.channels).sample(
             limit, seed
         )
+        folder.spare([*classifier.files, *source.files, adversarial])
         assign_parts(len(source), fpr, seed)  # Refuses too few images before the model runs.
         runner = classifier.runner_for(source)
         names = classifier.class_names(runner.classes)
@@ -83,11 +87,14 @@ def fit(
             if adversarial is None
             else read_own_attacks(adversarial, seen, parts, runner, names, seed, progress)
         )
-        notices = [*seen.notices, *(own.survey.notices if own else ())]
+        notices = [*seen.notices, *(own.notices if own else ())]
         for notice in notices:
             notify(notice)
         with open_workers(classifier, runner, ray) as workers:
-            generation = Generation(runner, seen, parts, own, folder, workers, seed, progress)
+            rare = rare_classes(seen.labels)
+            generation = Generation(
+                runner, seen, parts, own, folder, workers, seed, progress, rare=rare
+            )
             generation.claim(classifier, wanted, method=method, fpr=fpr, views=views)
             recipes = generation.recipes(wanted, FIT)
             if method == "views":
@@ -95,21 +102,34 @@ def fit(
             else:
                 table = generation.table("Attacking", recipes, [], fit_harmless=False)
         info = {**describe_model(classifier, runner, seen, parts), **table.info}
+        if runner.output == "logits":
+            info["looks"] = usual_looks(table.logits[:, 0])
         table = replace(table, info=info)
         detector, metrics = fit_methods(table, method, fpr, seed)
         guard = Guard(detector, classifier, runner, metrics)
+        guard = guard.with_flaws_of(source, seen.rows[parts == CALIBRATION])
+        add_readings(metrics, guard, seen, parts == TEST)
         metrics.update(model=model_facts(guard, seen), notices=notices)
         if audit and runner.has_gradients and (seen.correct & (parts == TEST)).any():
-            metrics["audit"] = short_audit(guard, generation.sample(TEST, 64), table, progress)
+            metrics["audit"] = short_audit(guard, seen, parts == TEST, table, progress)
         publish(
-            folder, table, metrics, gallery(guard, seen, table, recipes) if out else [], detector
+            folder,
+            table,
+            metrics,
+            gallery(guard, seen, table, recipes) if out else [],
+            guard.detector,
         )
     return guard
 
 
-def _require_views(views: int | Sequence[str]) -> None:
-    if isinstance(views, int):
-        if not 0 <= views <= len(LIBRARY):
+def _read_views(views: int | str | Sequence[str]) -> int | list[str]:
+    if isinstance(views, str):
+        views = int(views) if views.removeprefix("-").isdecimal() else views.split(",")
+    if not isinstance(views, Iterable):
+        if views not in range(len(LIBRARY) + 1):
             raise InputError(f"views must be from 0 to {len(LIBRARY)}, not {views}")
-    elif unknown := [name for name in views if name not in LIBRARY]:
+        return int(views)
+    names = list(dict.fromkeys(str(name).strip() for name in views))
+    if unknown := [name for name in names if name not in LIBRARY]:
         raise InputError(f"unknown view {unknown[0]!r}; choose from {', '.join(LIBRARY)}")
+    return names

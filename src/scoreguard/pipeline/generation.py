@@ -5,7 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,15 +16,17 @@ from scoreguard import __version__
 from scoreguard.attacks.driver import Sample
 from scoreguard.data import harmless
 from scoreguard.data.image_set import ImageSet
-from scoreguard.detection.splits import FIT, TEST
-from scoreguard.detection.table import CLEAN, HARMLESS, ScoreTable
+from scoreguard.detection.sides import COMMON, RARE
+from scoreguard.detection.splits import CALIBRATION, FIT, TEST
+from scoreguard.detection.table import CLEAN, HARMLESS, OWN, ScoreTable
 from scoreguard.detection.training import choose_views
 from scoreguard.errors import InputError
 from scoreguard.models.classifier import Classifier
 from scoreguard.models.runner import Runner
 from scoreguard.pipeline import mixture
-from scoreguard.pipeline.mixture import Recipe
-from scoreguard.pipeline.own_attacks import OWN, OwnAttacks
+from scoreguard.pipeline.attachment import describe_preprocessing
+from scoreguard.pipeline.mixture import Recipe, Wanted
+from scoreguard.pipeline.own_attacks import OwnAttacks
 from scoreguard.pipeline.run_folder import RunFolder
 from scoreguard.pipeline.shards import Shard, Workers, local_workers
 from scoreguard.pipeline.survey import Survey
@@ -34,6 +36,7 @@ from scoreguard.views import LIBRARY
 _HARMLESS_SHARES = {"noise": 1.0, "jpeg": 0.5, "resize": 0.2}
 _FEWEST_PER_PART = 40
 """Every attack gets this many images of a part, if it has them, whatever its share."""
+_MOST_COPIES = 8
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,10 @@ class Generation:
     show: bool
     as_in_paper: bool = False
     """Attack misclassified images too, count failed attacks, and make no harmless changes."""
+    rare: Sequence[int] = ()
+    """The classes whose images are tuned to and attacked apart from the others."""
 
-    def claim(
-        self, classifier: Classifier, wanted: Sequence[Recipe] | None, **settings: Any
-    ) -> None:
+    def claim(self, classifier: Classifier, wanted: Wanted, **settings: Any) -> None:
         """Tie the run folder to everything that its shards depend on."""
         data: list[NDArray[Any]] = [
             self.survey.rows,
@@ -66,20 +69,23 @@ class Generation:
                 "model": classifier.weights_digest() if self.folder.path else None,
                 "model behaviour": np.nan_to_num(self.runner.fingerprint).tolist(),
                 "preprocessing": [
-                    asdict(self.runner.frame),
-                    classifier.loaded.mean,
-                    classifier.loaded.std,
+                    repr(replace(self.runner.frame, resize=None)),
+                    vars(self.runner.adapter.normalisation),
+                    describe_preprocessing(classifier, self.runner.frame),
                 ],
                 "data": hashlib.sha256(b"".join(part.tobytes() for part in data)).hexdigest(),
                 "seed": self.seed,
-                "attacks": wanted and [recipe.to_json() for recipe in wanted],
+                "attacks": wanted.to_json(),
                 **settings,
             }
         )
 
-    def sample(self, part: str, count: int) -> Sample:
-        """Up to `count` correctly classified images of one part."""
-        rows = np.flatnonzero((self.parts == part) & self.survey.correct)
+    def sample(self, part: str, count: int, side: str | None = None) -> Sample:
+        """Up to `count` correctly classified images of one part, from `side` if it has any."""
+        usable = (self.parts == part) & self.survey.correct
+        rows = np.flatnonzero(
+            usable & self._on(side) if (usable & self._on(side)).any() else usable
+        )
         if not len(rows):
             raise InputError(
                 "the model classifies none of these images correctly, so none can be attacked"
@@ -89,24 +95,31 @@ class Generation:
         )
 
     def recipes(
-        self, wanted: Sequence[Recipe] | None, part: str, counts: Sequence[int] | None = None
+        self, wanted: Wanted, part: str, counts: Sequence[int] | None = None
     ) -> list[Recipe]:
-        """`wanted`, or else the default mixture, tuned to the model on images of `part`.
+        """The wanted attacks, tuned to the model on images of `part`, for each side.
 
-        `counts` says on how many images to tune each of `wanted`.
+        `counts` says on how many images to tune each of `wanted.recipes`.
         """
+        shrink, is_lopsided = 1 if self._is_small else 4, bool(self.rare)
+        usual = [min(max(len(self.survey) // 5, 96), 400) // shrink] * len(wanted.recipes)
+
+        def tuned_to(side: str | None) -> list[Recipe]:
+            sample = cache(partial(self.sample, part, side=side))
+            found = []
+            if wanted.has_default:
+                found = mixture.default_mixture(
+                    sample(96 // shrink), self.seed, is_lopsided=is_lopsided
+                )
+            for recipe, count in zip(wanted.recipes, counts or usual, strict=True):
+                found.append(mixture.tuned(recipe, sample(count), is_lopsided=is_lopsided))
+            return [replace(recipe, side=side) for recipe in mixture.named_apart(found)]
 
         def tune() -> list[dict[str, Any]]:
-            sample, shrink = cache(partial(self.sample, part)), 1 if self._is_small else 4
-            if wanted is None:
-                found = mixture.default_mixture(sample(96 // shrink), self.seed)
-            else:
-                usual = [min(max(len(self.survey) // 5, 96), 400) // shrink] * len(wanted)
-                pairs = zip(wanted, counts or usual, strict=True)
-                found = [mixture.tuned(recipe, sample(count)) for recipe, count in pairs]
-            return [recipe.to_json() for recipe in found]
+            sides = (COMMON, RARE) if self.rare else (None,)
+            return [recipe.to_json() for side in sides for recipe in tuned_to(side)]
 
-        if wanted is not None and not wanted:
+        if not (wanted.has_default or wanted.recipes):
             return []
         if self.show:
             notify("Tuning the attacks to the model.")
@@ -141,8 +154,11 @@ class Generation:
                 for shard, table in done
             ]
         )
-        settings = {recipe.name: recipe.attack.settings() for recipe in recipes}
-        return replace(joined, info={"views": list(views), "attacks": settings})
+        info: dict[str, Any] = {"views": list(views), "rare": list(self.rare), "attacks": {}}
+        for recipe in recipes:
+            key = "rare_attacks" if recipe.side == RARE else "attacks"
+            info.setdefault(key, {})[recipe.name] = recipe.attack.settings()
+        return replace(joined, info=info)
 
     def table_with_views(self, recipes: Sequence[Recipe], views: int | Sequence[str]) -> ScoreTable:
         """The table under the named views, or under the best `views` of the library.
@@ -156,6 +172,9 @@ class Generation:
         most = 600 if self._is_small else 120
         rng = np.random.default_rng(self.seed)
         trial = rng.permutation(self.survey.rows[self.parts == FIT])[:most]
+        if self.rare:
+            rare = self.survey.rows[(self.parts == FIT) & self._on(RARE)]
+            trial = np.union1d(trial, rng.permutation(rare)[: most // 2])
         if own:  # These may be few, and need not come from the clean images.
             trial = np.union1d(trial, rng.permutation(own.sources[own.parts == FIT])[:most])
         first = self.table("Trying views", recipes, candidates, lambda rows: np.isin(rows, trial))
@@ -164,6 +183,10 @@ class Generation:
         chosen = [candidates[position] for position in positions]
         rest = self.table("Attacking", recipes, chosen, lambda rows: ~np.isin(rows, trial))
         return replace(ScoreTable.join([first.with_views(positions), rest]), info=rest.info)
+
+    def _on(self, side: str | None) -> NDArray[np.bool_]:
+        is_rare = np.isin(self.survey.labels, self.rare)
+        return np.ones_like(is_rare) if side is None else is_rare == (side == RARE)
 
     @property
     def _is_small(self) -> bool:
@@ -180,24 +203,16 @@ class Generation:
         fit_harmless: bool,
     ) -> Iterator[Shard]:
         seen, everyone = self.survey, np.ones(len(self.survey), dtype=bool)
-        plan = [(CLEAN, None, everyone)]
+        plain = Shard(CLEAN, None, seen.rows, seen.rows, seen.labels, self.parts, views, self.seed)
+        whole = [(plain, everyone)]
         for kind in () if self.as_in_paper else harmless.KINDS:
             shares = {FIT: _HARMLESS_SHARES[kind], TEST: 1.0} if fit_harmless else {TEST: 1.0}
-            plan.append((HARMLESS + kind, None, self._draw(kind, everyone, shares)))
-        eligible = everyone if self.as_in_paper else seen.correct
-        attacked = [
-            (r.name, r.attack, self._draw(r.name, eligible, {FIT: r.share, TEST: r.share}))
-            for r in recipes
-        ]
-        whole = [
-            (
-                Shard(
-                    name, attack, seen.rows, seen.rows, seen.labels, self.parts, views, self.seed
-                ),
-                chosen,
-            )
-            for name, attack, chosen in [*plan, *attacked]
-        ]
+            whole.append((replace(plain, name=HARMLESS + kind), self._draw(kind, everyone, shares)))
+        for recipe in recipes:
+            for copy, chosen in enumerate(self._victims(recipe)):
+                whole.append(
+                    (replace(plain, name=recipe.name, attack=recipe.attack, copy=copy), chosen)
+                )
         if own := self.own:
             shard = Shard(
                 OWN, None, own.survey.rows, own.sources, own.labels, own.parts, views, self.seed
@@ -209,6 +224,20 @@ class Generation:
             rows = np.flatnonzero(chosen & among(shard.sources))
             for part in np.array_split(rows, math.ceil(len(rows) / size)) if len(rows) else ():
                 yield shard.select(part)
+
+    def _victims(self, recipe: Recipe) -> list[NDArray[np.bool_]]:
+        """Whom it attacks. Rare images come again in copies, to match the number of the others."""
+        eligible = self.survey.correct | self.as_in_paper
+        shares = {FIT: recipe.share, TEST: recipe.share}
+        if recipe.side != RARE:
+            return [self._draw(recipe.name, eligible & self._on(recipe.side), shares)]
+        rare = eligible & self._on(RARE)
+        # An attack on a calibration image moves no threshold, and makes the measurement steadier.
+        shares[CALIBRATION] = recipe.share
+        wanted = recipe.share * (eligible & ~rare).sum() / 2 / max(rare.sum(), 1)
+        copies = min(math.ceil(wanted), _MOST_COPIES)
+        shares = dict.fromkeys(shares, wanted / max(copies, 1))
+        return [self._draw(f"{recipe.name} {copy}", rare, shares) for copy in range(max(copies, 1))]
 
     def _draw(
         self, name: str, eligible: NDArray[np.bool_], shares: dict[str, float]

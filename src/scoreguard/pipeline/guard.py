@@ -1,30 +1,29 @@
 """A detector joined to its classifier, which checks images."""
 
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from scoreguard.data.decode import Frame, Pixels
-from scoreguard.data.folders import picture_files
-from scoreguard.data.image_set import ImageSet
-from scoreguard.data.sources import open_images, open_lazily
+from scoreguard.data.decode import Pixels
+from scoreguard.data.image_set import ImageSet, Indices
+from scoreguard.data.sources import open_everything, open_images
 from scoreguard.detection.detector import Detector
 from scoreguard.detection.splits import CALIBRATION, FIT
 from scoreguard.detection.verdicts import Verdicts
-from scoreguard.errors import DetectorFileError, InputError, ModelError, WrongModelError
+from scoreguard.errors import DetectorFileError, InputError
 from scoreguard.files import PathLike
-from scoreguard.models import fingerprint
 from scoreguard.models.classifier import Classifier, as_classifier
 from scoreguard.models.context import neutral
 from scoreguard.models.runner import Runner
+from scoreguard.pipeline.attachment import attach
+from scoreguard.pipeline.rereading import FileCheck, flawed_scores
 from scoreguard.pipeline.shards import view_logits
 from scoreguard.pipeline.survey import Survey, survey_clean
-from scoreguard.terminal import notify
+from scoreguard.terminal import PassedOver, notify
 from scoreguard.views import LIBRARY
 
 
@@ -39,7 +38,7 @@ class Guard:
     @staticmethod
     def attach(detector: Detector, model: Any) -> "Guard":
         """Join a detector to `model`, with the saved preprocessing, if it is the right model."""
-        if (saved := detector.info.get("model")) is None:
+        if "model" not in detector.info:
             raise InputError(
                 "this detector was fitted on scores alone, "
                 "so it checks scores (--scores), not images"
@@ -48,29 +47,7 @@ class Guard:
             raise DetectorFileError(
                 f"the detector uses the views {sorted(unknown)}; upgrade scoreguard"
             )
-        frame = Frame(**saved["frame"])
-        given = as_classifier(model)
-        statistics = {name: saved[name] and tuple(saved[name]) for name in ("mean", "std")}
-        expected = np.array(saved["fingerprint"], dtype=np.float32)
-        gap = np.inf
-        # An export may have the normalisation built in, where the original had it outside.
-        for classifier in (given.with_preprocessing(**statistics), given):
-            try:
-                runner = classifier.runner(frame, output=detector.info["output"])
-            except ModelError as error:
-                raise WrongModelError(
-                    f"this model cannot stand in for {saved['name']}: {error}"
-                ) from error
-            gap = min(gap, fingerprint.difference(expected, runner.fingerprint))
-            if gap <= fingerprint.SAME_MODEL:
-                return Guard(detector, classifier, runner)
-        how = f"its scores differ by {gap:.1%}"
-        if runner.classes != detector.classes:
-            how = f"it has {runner.classes} classes, not {detector.classes}"
-        raise WrongModelError(
-            f"this is not the model that the detector was fitted for ({saved['name']}): {how}; "
-            "use that model and its weights, or fit a new detector"
-        )
+        return Guard(detector, *attach(detector, as_classifier(model)))
 
     @property
     def views(self) -> list[str]:
@@ -78,35 +55,46 @@ class Guard:
 
     def check(self, images: Any, fpr: float | None = None) -> Verdicts:
         """Judge images in any form that `fit` takes. `fpr` overrides the detector's own."""
-        is_folder = isinstance(images, str | os.PathLike) and Path(images).is_dir()
-        # Every picture in a folder is checked, whatever split it is in.
-        source = self.open(list(picture_files([Path(images)])) or images if is_folder else images)
-        if not len(source):
-            return self.check_pixels(np.zeros((0, *self.runner.frame.shape), np.float32), fpr)
-        return Verdicts.join([verdicts for _, verdicts in self.stream(source, fpr)])
+        parts = [verdicts for _, verdicts in self.stream(images, fpr)]
+        return Verdicts.join(parts or [self.check_rows(ImageSet.join([]), [], fpr)])
 
     def stream(self, images: Any, fpr: float | None = None) -> Iterator[tuple[list[str], Verdicts]]:
         """`check` in flat memory: the names and verdicts of one batch at a time."""
-        source = self.open(images)
-        for batch in source.batches(self.runner.frame, self.runner.batch_size):
-            yield (
-                [source.name(row) for row in batch.indices.tolist()],
-                self.check_pixels(batch.pixels, fpr, batch.errors),
-            )
+        if isinstance(images, str | os.PathLike) and Path(images).is_dir():
+            passed_over, is_empty = PassedOver(), True
+            for batch in self.stream_paths([images], fpr, passed_over):
+                is_empty = False
+                yield batch
+            if passed_over.count:
+                notify(str(passed_over))
+            if is_empty:
+                raise InputError(f"{images} holds no images")
+            return
+        source, size = self.open(images), self.runner.batch_size
+        for start in range(0, len(source), size):
+            rows = range(start, min(start + size, len(source)))
+            yield list(map(source.name, rows)), self.check_rows(source, rows, fpr)
 
-    def stream_paths(self, paths: Iterable[PathLike]) -> Iterator[tuple[list[str], Verdicts]]:
-        """`stream` over files and folders, without listing them first."""
-        for part in open_lazily(
-            map(Path, paths), self.runner.batch_size, self.runner.frame.channels
-        ):
-            yield from self.stream(part)
+    def stream_paths(
+        self,
+        paths: Iterable[PathLike],
+        fpr: float | None = None,
+        passed_over: Callable[[Path], None] = lambda _: None,
+    ) -> Iterator[tuple[list[str], Verdicts]]:
+        """`stream` over files and everything in folders, without listing them first."""
+        size, channels = self.runner.batch_size, self.runner.frame.channels
+        for part in open_everything(map(Path, paths), size, channels, passed_over):
+            yield from self.stream(part, fpr)
 
     @neutral()
-    def check_pixels(
-        self, pixels: Pixels, fpr: float | None = None, errors: Any = None
-    ) -> Verdicts:
+    def check_rows(self, images: ImageSet, rows: Indices, fpr: float | None = None) -> Verdicts:
+        """Judge some pictures, each under all of its readings."""
+        return FileCheck(self.detector, self.runner, self.views).run(images, rows, fpr)
+
+    @neutral()
+    def check_pixels(self, pixels: Pixels) -> Verdicts:
         """Judge a batch that is already decoded to the model's shape."""
-        return self.detector.judge(view_logits(self.runner, self.views, pixels), fpr, errors)
+        return self.detector.judge(view_logits(self.runner, self.views, pixels))
 
     @neutral()
     def calibrate(
@@ -130,7 +118,13 @@ class Guard:
         )
         used = {**self.detector.info["seen"], CALIBRATION: seen.digests.tobytes().hex()}
         detector = replace(self.detector, info={**self.detector.info, "seen": used})
-        return Guard(detector.calibrated_on(logits, fpr), self.classifier, self.runner)
+        renewed = Guard(detector.calibrated_on(logits, fpr), self.classifier, self.runner)
+        return renewed.with_flaws_of(seen.images, seen.rows)
+
+    def with_flaws_of(self, images: ImageSet, rows: Indices) -> "Guard":
+        """The same guard, knowing how these clean images score when they are misread."""
+        flawed = flawed_scores(self.detector, self.runner, self.views, images, rows)
+        return replace(self, detector=replace(self.detector, flawed=flawed))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         self.detector.save(path, overwrite=overwrite)
@@ -151,27 +145,3 @@ class Guard:
         for notice in seen.notices:
             notify(notice)
         return seen
-
-
-def describe_model(
-    classifier: Classifier, runner: Runner, seen: Survey, parts: NDArray[np.str_]
-) -> dict[str, Any]:
-    """What a detector must remember in order to be joined to this model again."""
-    names = classifier.class_names(runner.classes) or seen.images.class_names
-    return {
-        "output": runner.output,
-        "outputs": runner.outputs,
-        "class_names": list(names)
-        if names
-        and len(names) == runner.classes
-        and (classifier.class_names(runner.classes) or seen.is_labelled)
-        else None,
-        "model": {
-            "name": classifier.name,
-            "frame": asdict(runner.frame),
-            "mean": classifier.loaded.mean,
-            "std": classifier.loaded.std,
-            "fingerprint": runner.fingerprint.tolist(),
-        },
-        "seen": {part: seen.digests[parts == part].tobytes().hex() for part in (FIT, CALIBRATION)},
-    }

@@ -1,8 +1,10 @@
 """Which attacks a run uses: the presets, the text form of an attack, and tuning to the model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from scoreguard.attacks import (
@@ -17,7 +19,7 @@ from scoreguard.attacks import (
     HopSkipJump,
 )
 from scoreguard.attacks.driver import Sample
-from scoreguard.attacks.tuning import epsilon_for, settings_for
+from scoreguard.attacks.tuning import Budgeted, epsilon_for, settings_for
 from scoreguard.errors import InputError, ModelError
 
 KINDS: dict[str, Any] = {
@@ -30,6 +32,8 @@ PRESETS = {
     "standard": "fgsm,fgsm:8/255,bim,pgd:2/255,pgd:8/255,cw,cw:confidence=5,boundary",
 }
 DEFAULT = "default"
+_IMPERCEPTIBLE = 8
+"""In levels of each pixel."""
 
 Attacks = str | Attack | Sequence[str | Attack]
 
@@ -42,6 +46,10 @@ class Recipe:
     """The share of the images that it attacks."""
     success: float | None = None
     """The success rate to tune it to, if it is still to be tuned."""
+    is_bounded: bool = False
+    """Whether tuning stops at an imperceptible budget. It does unless a rate was asked for."""
+    side: str | None = None
+    """The side whose images it attacks, where some classes are rare."""
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "attack": self.attack.settings()}
@@ -49,6 +57,17 @@ class Recipe:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Recipe":
         return Recipe(**{**stored, "attack": from_settings(stored["attack"])})
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a user asked for, before tuning."""
+
+    recipes: Sequence[Recipe] = ()
+    has_default: bool = False
+
+    def to_json(self) -> list[Any]:
+        return [self.has_default, *(recipe.to_json() for recipe in self.recipes)]
 
 
 def from_settings(settings: dict[str, Any]) -> Attack:
@@ -64,27 +83,35 @@ def parse_number(text: str) -> float:
         raise InputError(f"{text!r} is not a number, such as 0.03 or 8/255") from None
 
 
-def wanted(attacks: Attacks | None, seed: int, *, has_own: bool) -> list[Recipe] | None:
-    """The recipes that a user asked for; None stands for the default mixture."""
+def wanted(attacks: Attacks | None, seed: int, *, has_own: bool) -> Wanted:
     if attacks is None:
-        return [] if has_own else None
-    return None if attacks == DEFAULT else parse(attacks, seed)
+        return Wanted(has_default=not has_own)
+    items = _items(attacks)
+    others = [item for item in items if item != DEFAULT]
+    return Wanted(parse(others, seed), has_default=len(others) < len(items))
+
+
+def _items(attacks: Attacks) -> list[str | Attack]:
+    items: list[str | Attack] = []
+    for item in [attacks] if isinstance(attacks, str | Attack) else attacks:
+        words = [word.strip() for word in item.split(",")] if isinstance(item, str) else []
+        items += [part for word in words for part in PRESETS.get(word, word).split(",")] or [item]
+    return items
 
 
 def parse(attacks: Attacks, seed: int) -> list[Recipe]:
     """Read `Attack` objects, presets, or text such as "fgsm,pgd:8/255:steps=10,cw:confidence=5"."""
-    items: list[str | Attack] = []
-    for item in [attacks] if isinstance(attacks, str | Attack) else attacks:
-        words = item.split(",") if isinstance(item, str) else []
-        items += [
-            part for word in words for part in PRESETS.get(word.strip(), word).split(",")
-        ] or [item]
-    recipes: dict[str, Recipe] = {}
-    for item in items:
-        recipe = Recipe(item.name, item) if isinstance(item, Attack) else _from_text(item, seed)
-        name = recipe.name if recipe.name not in recipes else f"{recipe.name} #{len(recipes) + 1}"
-        recipes[name] = replace(recipe, name=name, share=1 / len(items))
-    return list(recipes.values())
+    items = _items(attacks)
+    recipes = [Recipe(i.name, i) if isinstance(i, Attack) else _from_text(i, seed) for i in items]
+    return named_apart([replace(recipe, share=1 / len(items)) for recipe in recipes])
+
+
+def named_apart(recipes: Sequence[Recipe]) -> list[Recipe]:
+    named: dict[str, Recipe] = {}
+    for recipe in recipes:
+        name = recipe.name if recipe.name not in named else f"{recipe.name} #{len(named) + 1}"
+        named[name] = replace(recipe, name=name)
+    return list(named.values())
 
 
 def _from_text(text: str, seed: int) -> Recipe:
@@ -92,7 +119,9 @@ def _from_text(text: str, seed: int) -> Recipe:
     word = word.replace("-", "").replace("_", "")
     kind = KINDS.get(_ALIASES.get(word, word))
     if kind is None:
-        raise InputError(f"unknown attack {text!r}; choose from {', '.join([*KINDS, *PRESETS])}")
+        raise InputError(
+            f"unknown attack {text!r}; choose from {', '.join([*KINDS, DEFAULT, *PRESETS])}"
+        )
     settings: dict[str, Any] = {"seed": seed}
     for option in options:
         key, _, value = option.rpartition("=")
@@ -104,15 +133,17 @@ def _from_text(text: str, seed: int) -> Recipe:
         raise InputError(
             f"{kind.name} has no setting {unknown[0]!r}; it has {', '.join(sorted(allowed))}"
         )
+    is_bounded = "success" not in settings
     success = settings.pop(
         "success", None if "epsilon" in settings else _USUAL_SUCCESS.get(kind.name)
     )
     if kind is CarliniWagner and "steps" not in settings:
         success = 1.0
-    return Recipe(text.strip(), kind(**settings), success=success)
+    return Recipe(text.strip(), kind(**settings), success=success, is_bounded=is_bounded)
 
 
-def tuned(recipe: Recipe, sample: Sample) -> Recipe:
+def tuned(recipe: Recipe, sample: Sample, *, is_lopsided: bool = False) -> Recipe:
+    """`is_lopsided` says that some classes are rare."""
     attack: Any = recipe.attack
     if attack.needs_gradients and not sample.runner.has_gradients:
         raise ModelError(
@@ -121,11 +152,23 @@ def tuned(recipe: Recipe, sample: Sample) -> Recipe:
     if recipe.success is None:
         return recipe
     if isinstance(attack, FixedBudgetAttack):
-        return replace(recipe, attack=epsilon_for(attack, sample, recipe.success), success=None)
+        tune = partial(_bounded, is_lopsided=is_lopsided) if recipe.is_bounded else epsilon_for
+        return replace(recipe, attack=tune(attack, sample, recipe.success), success=None)
     return replace(recipe, attack=settings_for(attack, sample), success=None)
 
 
-def default_mixture(sample: Sample, seed: int) -> list[Recipe]:
+def _bounded(attack: Budgeted, sample: Sample, success: float, *, is_lopsided: bool) -> Budgeted:
+    """One step may never reach `success`, as into a rare class, and must not wreck the image in
+    trying. So a budget exceeds the imperceptible only for a model that resists iteration too."""
+    found = epsilon_for(attack, sample, success, _IMPERCEPTIBLE / 255 if is_lopsided else 1)
+    size = 1 if attack.order == math.inf else math.sqrt(sample.images[0].numel())
+    if is_lopsided or 255 * found.epsilon / size < _IMPERCEPTIBLE + 0.5:
+        return found
+    most = max(_IMPERCEPTIBLE / 255, 2 * epsilon_for(PGD(steps=8), sample, 0.5).epsilon)
+    return replace(found, epsilon=min(found.epsilon, most * size))
+
+
+def default_mixture(sample: Sample, seed: int, *, is_lopsided: bool = False) -> list[Recipe]:
     """Weak and strong, one-step and iterative, minimal and confident: each in its cheapest form.
 
     One-step attacks are the cheapest to make and the hardest to catch, so they get most images.
@@ -135,11 +178,15 @@ def default_mixture(sample: Sample, seed: int) -> list[Recipe]:
             Recipe("hsj", HopSkipJump(steps=10, seed=seed), 0.2),
             Recipe("boundary", Boundary(steps=500, seed=seed), 0.2),
         ]
-    weak = epsilon_for(FGSM(seed=seed), sample, 0.5)
+    weak = _bounded(FGSM(seed=seed), sample, 0.5, is_lopsided=is_lopsided)
+    if is_lopsided:
+        weak = replace(weak, epsilon=min(weak.epsilon, _IMPERCEPTIBLE / 2 / 255))
     level = round(weak.epsilon * 255)
-    strong = min(max(8, 2 * level), 255)
+    strong = min(max(_IMPERCEPTIBLE, 2 * level), 255)
     middle = round((level * strong) ** 0.5)
-    bim = epsilon_for(BIM(steps=10, relative_step=0.3, seed=seed), sample, 0.95)
+    bim = _bounded(
+        BIM(steps=10, relative_step=0.3, seed=seed), sample, 0.95, is_lopsided=is_lopsided
+    )
     top = sample.logits.topk(2).values
     confidence = float(f"{(top[:, 0] - top[:, 1]).median() / 2:.3g}")
     return [

@@ -13,7 +13,6 @@ from scoreguard.detection.table import ScoreTable
 from scoreguard.models.runner import Runner
 from scoreguard.pipeline.survey import Survey, survey
 
-OWN = "own"
 # In a thumbnail a perturbation all but cancels, and other images differ more than this. A strong
 # perturbation is allowed more, as long as no second image comes close.
 _SAME_PICTURE = 0.012
@@ -26,6 +25,16 @@ class OwnAttacks:
     labels: NDArray[np.int64]
     parts: NDArray[np.str_]
     success: NDArray[np.bool_]
+
+    @property
+    def notices(self) -> list[str]:
+        unknown = int((self.labels < 0).sum())
+        warning = (
+            f"Success is unknown for {unknown} of your {len(self.labels)} attacked images, "
+            "which have no label and no original among the clean images. They count as successful, "
+            "so any that does not fool the model lowers the detection rate."
+        )
+        return [*self.survey.notices, *([warning] if unknown else [])]
 
     def annotate(self, table: ScoreTable, rows: NDArray[np.int64]) -> ScoreTable:
         unknown = np.full(len(table), np.nan, dtype=np.float32)
@@ -48,10 +57,8 @@ def read_own_attacks(
     """
     source = open_images(images, channels=runner.frame.channels)
     # Folders may be named after attacks, not classes.
-    has_classes = not source.class_names or set(source.class_names) <= {
-        *(clean.images.class_names or ()),
-        *(names or ()),
-    }
+    known = {*(clean.images.class_names or ()), *(names or ()), *map(str, range(runner.classes))}
+    has_classes = set(source.class_names or ()) <= known
     source = replace(source, class_names=clean.images.class_names or source.class_names)
     seen = survey(source, runner, names, use_labels=has_classes, show=show)
     from sklearn.neighbors import NearestNeighbors
@@ -60,7 +67,7 @@ def read_own_attacks(
     distances, neighbours = index.fit(clean.thumbnails).kneighbors(seen.thumbnails)
     nearest, same = neighbours[:, 0], _SAME_PICTURE * np.sqrt(seen.thumbnails.shape[1])
     traced = distances[:, 0] <= np.clip(distances[:, -1] * 2 / 3, same, 5 * same)
-    labels = np.where(traced, clean.labels[nearest], seen.labels if seen.is_labelled else -1)
+    labels = np.where(traced, clean.labels[nearest], np.where(seen.has_label, seen.labels, -1))
     elsewhere = np.random.default_rng(seed).choice(parts[parts != CALIBRATION], len(seen))
     return OwnAttacks(
         seen,

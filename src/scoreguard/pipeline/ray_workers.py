@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -15,6 +16,7 @@ from scoreguard.data.decode import Frame, Pixels
 from scoreguard.detection.table import ScoreTable
 from scoreguard.errors import ScoreguardError, describe, require
 from scoreguard.models.classifier import Classifier
+from scoreguard.models.onnx_network import OnnxNetwork
 from scoreguard.models.runner import Runner
 from scoreguard.pipeline.shards import Shard, Work, Workers, score_shard
 
@@ -44,12 +46,13 @@ def ray_workers(classifier: Classifier, runner: Runner, address: str) -> Iterato
             raise ScoreguardError(f"cannot reach Ray at {address} ({describe(error)})") from error
     try:
         resources = ray.cluster_resources()
-        gpus = int(resources.get("GPU", 0))
+        gpus = _gpus(classifier, int(resources.get("GPU", 0)))
         task = ray.remote(num_gpus=min(gpus, 1), num_cpus=1, max_retries=RETRIES, max_calls=0)(
             _score
         )
         model = ray.put(_by_value(ray, classifier))
-        setting = (os.urandom(8).hex(), model, runner.frame, runner.output)
+        frame = replace(runner.frame, resize=None)  # Workers get decoded pixels.
+        setting = (os.urandom(8).hex(), model, frame, runner.output)
         # Twice the slots keeps every worker busy, and bounds the pixels in flight.
         slots = 2 * max(gpus or int(resources.get("CPU", 1)), 1)
 
@@ -77,6 +80,15 @@ def ray_workers(classifier: Classifier, runner: Runner, address: str) -> Iterato
             ray.shutdown()
 
 
+def _gpus(classifier: Classifier, present: int) -> int:
+    """How many of the cluster's GPUs to use."""
+    if classifier.device is None:
+        return 0 if isinstance(classifier.loaded.network, OnnxNetwork) else present
+    if classifier.device.type == "cuda" and not present:
+        raise ScoreguardError("the device is cuda, and the Ray cluster has no GPU")
+    return present if classifier.device.type == "cuda" else 0
+
+
 def _score(
     run: str, model: bytes, frame: Frame, output: str, shard: Shard, pixels: Pixels
 ) -> ScoreTable:
@@ -85,6 +97,8 @@ def _score(
         torch.set_num_threads(1)
         _loaded.clear()
         classifier = require("ray.cloudpickle", "ray").loads(model)
+        if classifier.device and classifier.device.type == "cuda":
+            classifier.device = torch.device("cuda")  # Ray shows each worker its own GPU alone.
         _loaded[run] = classifier.runner(frame, output=output)
     return score_shard(_loaded[run], shard, pixels)
 

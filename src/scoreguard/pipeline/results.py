@@ -9,7 +9,7 @@ from scoreguard.detection.features import METHODS
 from scoreguard.detection.labelled import as_table, combine
 from scoreguard.detection.measuring import measure
 from scoreguard.detection.table import ScoreTable
-from scoreguard.detection.user_scores import open_scores, read_scores
+from scoreguard.detection.user_scores import read_scores
 from scoreguard.files import PathLike, write_bytes, write_json
 from scoreguard.pipeline.run_folder import DETECTOR, METRICS, REPORT, SCORES, RunFolder, open_run
 from scoreguard.report.gallery import Example
@@ -63,9 +63,12 @@ def fit_scores(
     """
     require_method(method)
     with open_run(out, FIT_OUTPUTS, overwrite=overwrite) as folder:
-        given = read_scores(scores, labelled=True)
-        if adversarial is not None:
-            given = combine(given, open_scores(adversarial))
+        folder.spare([scores, adversarial])
+        given = (
+            read_scores(scores, labelled=True)
+            if adversarial is None
+            else combine(scores, adversarial)
+        )
         table = given if isinstance(given, ScoreTable) else as_table(given, fpr, seed, test=True)
         detector, metrics = fit_methods(table, method, fpr, seed)
         publish(folder, table, metrics, [], detector)

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from scoreguard.detection.table import ScoreTable
 from scoreguard.errors import InputError, OutputError
-from scoreguard.files import PARTIAL_SUFFIX, PathLike, refuse_existing, write_json
+from scoreguard.files import PARTIAL_SUFFIX, PathLike, refuse_existing, refuse_inputs, write_json
 
 FORMAT_VERSION = 1
 DETECTOR, SCORES, METRICS, REPORT = (
@@ -22,7 +22,8 @@ DETECTOR, SCORES, METRICS, REPORT = (
     "metrics.json",
     "report.html",
 )
-_UNFINISHED = ".scoreguard-unfinished"
+AUDIT_OUTPUTS = ("audit.json", "audit.html")
+UNFINISHED = ".scoreguard-unfinished"
 _PUBLISHING = "publishing"
 
 
@@ -32,13 +33,19 @@ class RunFolder:
 
     path: Path | None
     overwrite: bool = False
+    outputs: Sequence[str] = ()
+
+    def spare(self, inputs: Iterable[Any]) -> None:
+        """Refuse to go on if one of these files would be replaced."""
+        if self.path is not None:
+            refuse_inputs((self.path / name for name in self.outputs), inputs)
 
     def claim(self, identity: dict[str, Any]) -> None:
         """Resume the unfinished run here if it has this model, data and settings, or start one."""
         if self.path is None:
             return
         identity = json.loads(json.dumps({"run format": FORMAT_VERSION, **identity}))
-        manifest = self.path / _UNFINISHED / "run.json"
+        manifest = self.path / UNFINISHED / "run.json"
         if manifest.exists():
             stored = _read_json(manifest) or {}
             different = [key for key in identity if not _same(key, identity[key], stored.get(key))]
@@ -56,34 +63,35 @@ class RunFolder:
         """A JSON value that is computed once in a run, however often the run is resumed."""
         if self.path is None:
             return compute()
-        file = self.path / _UNFINISHED / f"{name}.json"
+        file = self.path / UNFINISHED / f"{name}.json"
         if (value := _read_json(file)) is None:
             write_json(file, value := compute())
         return value
 
     def shard(self, key: str) -> ScoreTable | None:
         try:
-            return (
-                ScoreTable.read(self.path / _UNFINISHED / f"{key}.parquet") if self.path else None
-            )
+            return ScoreTable.read(self.path / UNFINISHED / f"{key}.parquet") if self.path else None
         except InputError:
             return None
 
     def store(self, key: str, table: ScoreTable) -> None:
         if self.path:
-            table.write(self.path / _UNFINISHED / f"{key}.parquet")
+            table.write(self.path / UNFINISHED / f"{key}.parquet")
 
-    def publish(self, outputs: dict[str, Callable[[Path], None]]) -> None:
+    def publish(self, outputs: Mapping[str, Callable[[Path], object]]) -> None:
         """Write the results, then drop the shards. A kill in between leaves a resumable run."""
         if self.path is None:
             return
         _refuse_outputs(self.path, list(outputs), self.overwrite)
-        write_json(self.path / _UNFINISHED / _PUBLISHING, list(outputs))
+        write_json(self.path / UNFINISHED / _PUBLISHING, list(outputs))
+        if DETECTOR in outputs and (self.path / DETECTOR).exists():
+            for name in AUDIT_OUTPUTS:  # They describe the detector that is being replaced.
+                (self.path / name).unlink(missing_ok=True)
         for name, write in outputs.items():
             write(self.path / name)
         for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
-        shutil.rmtree(self.path / _UNFINISHED)
+        shutil.rmtree(self.path / UNFINISHED)
 
 
 @contextmanager
@@ -104,12 +112,21 @@ def open_run(
             f"another process is using {path}; wait, or choose another folder"
         ) from None
     with lock:
+        if (
+            REPORT in outputs
+            and DETECTOR not in outputs
+            and (path / DETECTOR).exists()
+            and (path / REPORT).exists()
+        ):
+            raise OutputError(
+                f"{path} holds a detector and the report of its fit; choose another folder"
+            )
         _refuse_outputs(path, outputs, overwrite)
-        yield RunFolder(path, overwrite)
+        yield RunFolder(path, overwrite, outputs)
 
 
 def _refuse_outputs(path: Path, outputs: Sequence[str], overwrite: bool) -> None:
-    ours = _read_json(path / _UNFINISHED / _PUBLISHING) or []
+    ours = set(_read_json(path / UNFINISHED / _PUBLISHING) or [])
     refuse_existing(*(path / name for name in outputs if name not in ours), overwrite=overwrite)
 
 

@@ -1,6 +1,7 @@
 """The unit of work: a few images, one thing done to them, and their scores under the views."""
 
 import hashlib
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,8 @@ class Shard:
     parts: NDArray[np.str_]
     views: tuple[str, ...]
     seed: int
+    copy: int = 0
+    """Above 0, the images are first shifted and shaded a little, to stand in for further ones."""
 
     def select(self, rows: NDArray[np.int64]) -> "Shard":
         return Shard(*(v[rows] if isinstance(v, np.ndarray) else v for v in vars(self).values()))  # type: ignore[arg-type]
@@ -71,9 +74,15 @@ def local_workers(runner: Runner) -> Workers:
 def score_shard(runner: Runner, shard: Shard, pixels: Pixels) -> ScoreTable:
     """The one shard function, for local runs and Ray alike."""
     originals = images = torch.tensor(pixels)
-    success = torch.ones(len(images), dtype=torch.bool)
+    success = kept = torch.ones(len(images), dtype=torch.bool)
     if shard.attack:
-        result = run(shard.attack, Sample.of(runner, originals, torch.tensor(shard.labels)))
+        if shard.copy:
+            rng = np.random.default_rng([shard.seed, shard.copy, zlib.crc32(shard.name.encode())])
+            originals = torch.from_numpy(
+                np.stack([harmless.another_shot(image, rng) for image in pixels])
+            )
+        sample = Sample.of(runner, originals, torch.tensor(shard.labels))
+        result, kept = run(shard.attack, sample), sample.correct if shard.copy else kept
         images, success = result.images, result.success
     elif shard.name.startswith(HARMLESS):
         kind = shard.name.removeprefix(HARMLESS)
@@ -93,16 +102,18 @@ def score_shard(runner: Runner, shard: Shard, pixels: Pixels) -> ScoreTable:
         label=shard.labels,
         l2=length(images - originals).numpy(),
         linf=length(images - originals, torch.inf).numpy(),
-    )
+    )[kept.numpy()]
 
 
 def view_logits(runner: Runner, views: Sequence[str], pixels: Pixels) -> NDArray[np.float32]:
     """Logits shaped (N, 1 + views, classes); NaN for an image that is not finite."""
     logits = np.full((len(pixels), 1 + len(views), runner.classes), np.nan, dtype=np.float32)
     usable = np.flatnonzero(np.isfinite(pixels).all(axis=(1, 2, 3)))
-    size = max(1, runner.batch_size // (1 + len(views)))
-    for start in range(0, len(usable), size):
-        rows = usable[start : start + size]
-        images = torch.from_numpy(pixels[rows]).to(runner.device)
-        logits[rows] = logits_under(views, runner.scores, images).cpu().numpy()
+
+    def score(batch: slice) -> None:
+        images = torch.from_numpy(pixels[usable[batch]]).to(runner.device)
+        with runner.turn:
+            logits[usable[batch]] = logits_under(views, runner.scores, images).cpu().numpy()
+
+    runner.in_batches(score, len(usable), 1 + len(views))
     return logits

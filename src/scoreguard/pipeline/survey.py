@@ -1,6 +1,7 @@
 """One pass over the clean images, which finds what would spoil a run before any attack starts."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,11 +37,15 @@ class Survey:
     labels: NDArray[np.int64]
     predicted: NDArray[np.int64]
     margins: NDArray[np.float32]
-    is_labelled: bool
+    has_label: NDArray[np.bool_]
     notices: tuple[str, ...]
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def is_labelled(self) -> bool:
+        return bool(self.has_label.any())
 
     @property
     def correct(self) -> NDArray[np.bool_]:
@@ -53,6 +58,16 @@ class Survey:
     def sample(self, runner: Runner, chosen: NDArray[np.int64]) -> Sample:
         pixels = self.images.read(self.rows[chosen], runner.frame).pixels
         return Sample.of(runner, torch.from_numpy(pixels), torch.from_numpy(self.labels[chosen]))
+
+    def balanced(
+        self, usable: NDArray[np.bool_], rare: Sequence[int], seed: int
+    ) -> NDArray[np.int64]:
+        """The `usable` rows at random, with rare and other images in turn while both last."""
+        order = np.random.default_rng(seed).permutation(len(self))
+        order = order[usable[order]]
+        is_rare = np.isin(self.labels[order], rare)
+        turn = np.where(is_rare, np.cumsum(is_rare), np.cumsum(~is_rare))
+        return order[np.argsort(turn, kind="stable")]
 
     def without(self, digests: NDArray[np.uint64], why: str) -> "Survey":
         kept = ~np.isin(self.digests, digests)
@@ -118,9 +133,9 @@ def survey(
         notices.append(f"Left out {len(readable) - len(rows)} exact duplicates.")
     given = [labels[row] if use_labels else None for row in rows]
     indices = class_indices(given, predicted[rows], runner.classes, images.class_names, class_names)
-    is_labelled = any(label is not None for label in given)
+    has_label = np.array([label is not None for label in given])
     columns = digests[rows], thumbnails[rows], indices, predicted[rows], margins[rows]
-    return Survey(images, rows, *columns, is_labelled, tuple(notices))
+    return Survey(images, rows, *columns, has_label, tuple(notices))
 
 
 def survey_clean(
@@ -144,7 +159,8 @@ def survey_clean(
             f"the model's accuracy on these images is {accuracy:.1%} (chance is {chance:.1%}), "
             "or whole classes are swapped. Likely causes: the class order is not the model's "
             "(--class-names, or --no-labels), missing normalisation (--mean, --std), the wrong "
-            "input size (--size), or untrained weights (--weights)"
+            "input size (--size), a model that takes 0-255, BGR or a resize of its own "
+            "(--preprocess), or untrained weights (--weights)"
         )
     if images.split in ("train", "training"):
         reason = "they come from a split named 'train'"

@@ -40,6 +40,8 @@ def _render(template: str, **values: Any) -> str:
     )
     environment.filters.update(
         percent=wording.percent,
+        counted=wording.counted,
+        rare_names=wording.rare_names,
         interval=wording.interval,
         levels=wording.levels,
         settings=wording.settings,

@@ -1,31 +1,33 @@
 """Running the audit's attackers over a range of budgets, with the real check as the judge."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from scoreguard.attacks import FGSM, PGD
 from scoreguard.attacks.driver import Sample, run
-from scoreguard.attacks.geometry import LEVELS, length, rounded
-from scoreguard.attacks.tuning import epsilon_for
-from scoreguard.detection.metrics import rate
+from scoreguard.attacks.geometry import length, rounded
+from scoreguard.detection.metrics import mean_rate, rate
 from scoreguard.detection.splits import TEST
 from scoreguard.detection.table import ScoreTable
 from scoreguard.pipeline.evasion import adaptive
 from scoreguard.pipeline.evasion.adaptive import Victims
 from scoreguard.pipeline.evasion.opponent import Opponent
 from scoreguard.pipeline.guard import Guard
+from scoreguard.pipeline.survey import Survey
 from scoreguard.terminal import progress
 
 FORMAT_VERSION = 1
 UNDEFENDED, UNAWARE, OWN_DETECTOR, FULL = "undefended", "unaware", "own_detector", "full_knowledge"
 _LADDER = (UNAWARE, OWN_DETECTOR, FULL, UNDEFENDED)
 """Each can do whatever those before it can, so it inherits their successes."""
+_SHORT_EPSILONS = (2 / 255, 4 / 255, 8 / 255)
 _GRADIENT_STAGES = (
     ("logit_matching", adaptive.logit_matching, 0.5),
     ("selective", adaptive.selective, 0.15),
@@ -82,17 +84,31 @@ class Campaign:
     thorough: bool
     seed: int
 
-    def run(self, batches: Iterator[Sample], count: int, show: bool) -> dict[str, Any]:
-        """Audit `count` correctly classified images. The result is audit.json."""
+    def run(
+        self, seen: Survey, victims: NDArray[np.int64], rare: Sequence[int], show: bool
+    ) -> dict[str, Any]:
+        """Audit these correctly classified images. The result is audit.json."""
+        runner, count = self.guard.runner, len(victims)
         budgets: dict[str, list[Tensor]] = {name: [] for name in _LADDER}
         distances, credit = [], Counter[str]()
         with progress("Auditing", count * len(self.epsilons), show=show) as advance:
-            for sample in batches:
-                ledger = self._attack(sample, advance)
+
+            def attack(rows: slice) -> None:
+                ledger = self._attack(seen.sample(runner, victims[rows]), advance)
                 for name in _LADDER:
                     budgets[name].append(ledger.budgets[name])
                 distances.append(ledger.distance)
                 credit.update(ledger.credit)
+
+            runner.in_batches(attack, count, self.guard.detector.passes)
+        is_rare = np.isin(seen.labels[victims], rare)
+
+        def evaded(hits: NDArray[np.bool_]) -> dict[str, Any]:
+            """Both sides weigh the same."""
+            if not is_rare.any():
+                return rate(hits)
+            return mean_rate([hits[is_rare], hits[~is_rare]], [victims[is_rare], victims[~is_rare]])
+
         needed = {
             name: torch.cat(parts).numpy()
             for name, parts in budgets.items()
@@ -104,12 +120,13 @@ class Campaign:
             "method": self.guard.detector.method,
             "fpr": self.guard.detector.fpr,
             "images": count,
+            "rare_images": int(is_rare.sum()),
             "steps": self.steps,
             "budgets": [
                 {
                     "epsilon": epsilon,
-                    "evasion_rate": float((needed[FULL] <= epsilon).mean()),
-                    "attackers": {name: rate(least <= epsilon) for name, least in needed.items()},
+                    "evasion_rate": evaded(needed[FULL] <= epsilon)["rate"],
+                    "attackers": {name: evaded(least <= epsilon) for name, least in needed.items()},
                 }
                 for epsilon in self.epsilons
             ],
@@ -170,14 +187,14 @@ class Campaign:
         return Victims(sample.images[rows].to(device), sample.labels[rows].to(device), epsilon)
 
 
-def short_audit(guard: Guard, sample: Sample, table: ScoreTable, show: bool) -> dict[str, Any]:
+def short_audit(
+    guard: Guard, seen: Survey, usable: NDArray[np.bool_], table: ScoreTable, show: bool
+) -> dict[str, Any]:
     """The audit in every fit's report, sized to take about a tenth of the fit's time."""
-    level = max(2, round(LEVELS * epsilon_for(FGSM(), sample, 0.5).epsilon))
-    epsilons = sorted({min(level * factor, LEVELS) / LEVELS for factor in (1, 2, 4)})
-    sample = sample.select(slice(max(8, len(table) // 400)))
+    count = min(max(8, len(table) // 400), 64)
+    victims = seen.balanced(usable & seen.correct, table.info["rare"], 0)[:count]
     opponent = Opponent.of(
         guard, table.logits[table.is_clean & (table.part == TEST), : guard.detector.passes]
     )
-    count, size = len(sample.images), opponent.batch_size
-    batches = (sample.select(slice(start, start + size)) for start in range(0, count, size))
-    return Campaign(guard, opponent, None, epsilons, 15, False, 0).run(batches, count, show)
+    campaign = Campaign(guard, opponent, None, _SHORT_EPSILONS, 15, False, 0)
+    return campaign.run(seen, np.sort(victims), table.info["rare"], show)

@@ -52,10 +52,6 @@ class Opponent:
             tensor(decoys),
         )
 
-    @property
-    def batch_size(self) -> int:
-        return max(1, self.target.runner.batch_size // (1 + len(self.views)))
-
     def logits(self, images: Tensor) -> Tensor:
         runner = self.target.runner
         return logits_under(
