@@ -28,7 +28,9 @@ def one_logit(name, positive):
     features = torch.cat([body(part) for part in images.split(100)])
     rule = LogisticRegression(C=0.1, max_iter=2000).fit(features, labels == positive)
     head = torch.nn.Linear(features.shape[1], 1)
-    head.load_state_dict({"weight": torch.tensor(rule.coef_), "bias": torch.tensor(rule.intercept_)})
+    head.load_state_dict(
+        {"weight": torch.tensor(rule.coef_), "bias": torch.tensor(rule.intercept_)}
+    )
     return torch.nn.Sequential(body, head).eval()
 
 

@@ -1,5 +1,6 @@
 """What many tests are built from. It doubles as a user's model file."""
 
+import io
 import os
 import subprocess
 import sys
@@ -61,6 +62,20 @@ def write_pngs(folder, images, names=None):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(encode(image))
     return folder
+
+
+def saved(picture, format="PNG", **options):
+    buffer = io.BytesIO()
+    picture.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def sideways(orientation=6):
+    from PIL import Image
+
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
 
 
 def command(*arguments):

@@ -112,6 +112,7 @@ LIBRARY: dict[str, Callable[[Tensor], Tensor]] = {
     "median": median,
     "zoom": zoom,
     "blur": blur,
+    "reverse-coarse": lambda images: reverse_detail(images, 38, 2.3),
 }
 
 

@@ -68,10 +68,15 @@ class Saturating(torch.nn.Module):
         return torch.cat([lead, -lead], dim=1)
 
 
-def test_carlini_wagner_finds_the_plane_from_where_the_scores_are_flat(problem):
+@pytest.mark.parametrize(
+    "attack",
+    [attacks.CarliniWagner(quantize=False), attacks.DDN(steps=12, quantize=False)],
+    ids=lambda attack: attack.name,
+)
+def test_the_plane_is_found_from_where_the_scores_are_flat(problem, attack):
     model, images, normal = problem
     distance = lead(model, images, model(images).argmax(dim=1)) / normal.norm()
-    result = attacks.CarliniWagner(quantize=False)(torch.nn.Sequential(model, Saturating()), images)
+    result = attack(torch.nn.Sequential(model, Saturating()), images)
     assert result.success.all()
     assert (result.norm / distance).median() < 1.1
 

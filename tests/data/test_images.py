@@ -1,6 +1,5 @@
 """Images in every form give the pixels that a viewer shows."""
 
-import io
 import json
 import struct
 import zlib
@@ -12,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from material import write_pngs
+from material import saved, write_pngs
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms
@@ -32,12 +31,6 @@ DATASET = TensorDataset(torch.tensor(PIXELS), torch.arange(5))
 def everything(source):
     images = open_images(source)
     return images.read(range(len(images)), FRAME)
-
-
-def saved(picture, format="PNG", **options):
-    buffer = io.BytesIO()
-    picture.save(buffer, format, **options)
-    return buffer.getvalue()
 
 
 FORMS = {
@@ -154,6 +147,14 @@ def test_the_held_out_split_is_used(tmp_path):
         np.testing.assert_array_equal(everything(folder).pixels, PIXELS[1:3])
         np.testing.assert_array_equal(everything(open_training_images(folder)).pixels, PIXELS[:1])
         assert open_images(folder).class_names == ("a", "b")
+
+
+@pytest.mark.parametrize(("splits", "labels"), [(["validation"], [1, 1]), (["train"], [None] * 2)])
+def test_a_test_split_without_labels_gives_way_to_a_held_out_one_with(tmp_path, splits, labels):
+    for split in ["test", *splits]:
+        columns = {"image": [encode(PIXELS[0])] * 2, "label": [-1 if split == "test" else 1] * 2}
+        pq.write_table(pa.table(columns), tmp_path / f"{split}-00000.parquet")
+    assert everything(tmp_path).labels == labels
 
 
 def test_an_archive_brings_its_labels(tmp_path):

@@ -6,10 +6,14 @@ import threading
 import httpx
 import material
 import pytest
+import uvicorn
+from PIL import Image
+from starlette.responses import Response
 
 import scoreguard
+from scoreguard.data.appearance import Appearance
 from scoreguard.data.decode import encode
-from scoreguard.deploy import gate
+from scoreguard.deploy import connections, gate
 from scoreguard.deploy.routes import application
 
 
@@ -70,14 +74,75 @@ def test_a_full_queue_answers_503_and_recovers(run, mixed):
     assert [answer.status_code for answer in answers] == [200, 200, 200, 200, 503, 200, 200, 200]
 
 
-def test_a_stalled_upload_gives_up_its_place(run, mixed, monkeypatch):
-    async def stalled():
-        yield b"x"
-        await asyncio.sleep(60)
+async def stalled(size=1):
+    yield bytes(size)
+    await asyncio.sleep(60)
+
+
+def test_stalled_uploads_take_no_place_and_time_out(run, mixed, monkeypatch):
+    async def scenario(client, _):
+        slow = [asyncio.ensure_future(client.post("/check", content=stalled())) for _ in range(3)]
+        await asyncio.sleep(0.05)
+        return [await posts(client, mixed[:1])[0], *await asyncio.gather(*slow)]
+
+    monkeypatch.setattr(gate, "BODY_SECONDS", 1)
+    answers, _ = served(run, scenario, max_queue=1)
+    assert [answer.status_code for answer in answers] == [200, 408, 408, 408]
+
+
+def test_when_memory_is_short_a_stalled_upload_gives_way(run, mixed, monkeypatch):
+    async def scenario(client, _):
+        slow = [
+            asyncio.ensure_future(client.post("/check", content=stalled(2**20))) for _ in range(4)
+        ]
+        await asyncio.sleep(0.05)
+        return [await posts(client, mixed[:1])[0], await next(asyncio.as_completed(slow))]
+
+    monkeypatch.setattr(gate, "_LEAST_ROOM", 0)
+    answers, _ = served(run, scenario)
+    assert [answer.status_code for answer in answers] == [200, 503]
+
+
+def test_a_large_picture_holds_up_no_small_one(run, mixed, monkeypatch):
+    decoding, rendered = threading.Event(), Appearance.rendered
+
+    def slowly(appearance, **options):
+        image = rendered(appearance, **options)
+        assert image.width < 1000 or decoding.wait(30)
+        return image
 
     async def scenario(client, _):
-        return [await client.post("/check", content=stalled()), await posts(client, mixed[:1])[0]]
+        content = material.saved(Image.new("L", (1000, 1000)))
+        large = asyncio.ensure_future(client.post("/check", content=content))
+        await asyncio.sleep(0.05)
+        small, was_waiting = await posts(client, mixed[:1])[0], not large.done()
+        decoding.set()
+        return small.status_code, was_waiting, (await large).status_code
 
-    monkeypatch.setattr(gate, "BODY_SECONDS", 0.2)
-    answers, _ = served(run, scenario, max_queue=1)
-    assert [answer.status_code for answer in answers] == [408, 200]
+    monkeypatch.setattr(Appearance, "rendered", slowly)
+    assert served(run, scenario)[0] == (200, True, 200)
+
+
+def test_half_a_header_is_cut_off(monkeypatch):
+    async def scenario():
+        config = uvicorn.Config(Response(), http=connections.TimedProtocol, port=0, lifespan="off")
+        server = uvicorn.Server(config)
+        serving = asyncio.ensure_future(server.serve())
+        while not server.started:
+            await asyncio.sleep(0.01)
+        answers = []
+        for earlier in (b"", b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"):
+            reader, writer = await asyncio.open_connection(
+                *server.servers[0].sockets[0].getsockname()
+            )
+            writer.write(earlier)
+            await asyncio.sleep(0.05)
+            writer.write(b"POST /check HTT")
+            answers.append((await asyncio.wait_for(reader.read(), 20))[:12])
+            writer.close()
+        server.should_exit = True
+        await serving
+        return answers
+
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.5)
+    assert asyncio.run(scenario()) == [b"", b"HTTP/1.1 200"]

@@ -110,3 +110,19 @@ def test_an_onnx_model_of_an_older_opset_is_spliced_in(run, guard, mixed, tmp_pa
     )
     onnx.checker.check_model(tmp_path / "guard.onnx")
     assert_like(outputs(tmp_path / "guard.onnx", mixed), guard.check(mixed))
+
+
+def test_a_detector_of_format_1_exports(tmp_path):
+    stored, images = material.ROOT / "tests/stored/1", material.digits()[0][:50]
+    guard = scoreguard.load(stored / "detector.safetensors", f"{stored}/model.py:build")
+    deploy.export(guard, tmp_path / "guard.onnx")
+    assert_like(outputs(tmp_path / "guard.onnx", images), guard.check(images))
+
+
+def test_the_graph_flags_an_image_whose_p_value_equals_the_rate(detector, tmp_path):
+    scores = material.scores(3000, seed=4)[0].astype(np.float32)
+    deploy.export(detector, tmp_path / "detector.onnx")
+    verdicts = detector.check(scores)
+    on_the_line = verdicts.p_value == detector.fpr
+    assert on_the_line.sum() > 3
+    assert outputs(tmp_path / "detector.onnx", scores)["flagged"][on_the_line].all()

@@ -12,9 +12,10 @@ import material
 import numpy as np
 import pytest
 import tritonclient.http as triton
+from PIL import Image
 
 from scoreguard import deploy
-from scoreguard.data.decode import encode
+from scoreguard.data.decode import encode, to_pillow
 from scoreguard.errors import InputError
 
 INFER = "/v2/models/scoreguard/infer"
@@ -111,6 +112,9 @@ def test_bad_requests_get_their_cause(client, mixed):
         ({"json": tensor(one[..., :8])}, 400, "[N, 1, 16, 16]"),
         ({"json": tensor(one, shape=[10**12, 1, 16, 16])}, 400, "do not fill"),
         ({"json": tensor(one, data=["x"])}, 400, "numbers"),
+        ({"json": tensor(one, data=["x" * 50_000] + [0] * 15_000)}, 400, "numbers"),
+        ({"json": tensor(one, datatype="UINT8", data=[256] * 256)}, 400, "numbers"),
+        ({"json": tensor(one, shape=[1] * 5000)}, 400, "over 4096 bytes"),
         ({"json": tensor(255 * one)}, 400, "divide them by 255"),
         ({"json": {**tensor(one), "outputs": [{"name": "error"}]}}, 400, "unknown output"),
         ({"content": bytes(2**20 + 1)}, 413, "limit"),
@@ -150,6 +154,7 @@ def test_metrics_show_an_attack(client, guard, mixed):
     values = dict(
         re.findall(r"^scoreguard_(\S+) (\S+)$", client.get("/metrics").text, re.MULTILINE)
     )
+    assert float(values["batches_total"]) > 25
     assert float(values["calibrated_rate"]) == 0.05
     assert float(values["flagged_share"]) == pytest.approx(guard.check(mixed[40:]).flagged.mean())
     assert float(values['images_total{verdict="flagged"}']) > 900
@@ -159,3 +164,58 @@ def test_an_open_address_needs_a_token(guard, monkeypatch):
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it listened"))
     with pytest.raises(InputError, match="SCOREGUARD_TOKEN"):
         deploy.serve(guard, host="0.0.0.0")
+
+
+def test_every_part_of_a_form_is_judged_or_listed(client, guard, mixed):
+    parts = [
+        ("nameless", (None, encode(mixed[50]))),
+        ("note", (None, b"from Tuesday")),
+        ("junk", (None, b"\xff" * 9)),
+        ("a", ("a.png", encode(mixed[0]))),
+    ]
+    answer = client.post("/check", files=parts).json()
+    assert [(v["path"], bool(v["error"])) for v in answer["verdicts"]] == [
+        ("nameless", False),
+        ("junk", True),
+        ("a.png", False),
+    ]
+    assert answer["verdicts"][0]["score"] == pytest.approx(
+        guard.check(mixed[50]).score[0], abs=1e-3
+    )
+    assert answer["passed_over"] == ["note"]
+    request = client.build_request("POST", "/check", files=parts)
+    cut = client.post(
+        "/check",
+        content=request.read()[:-50],
+        headers={"Content-Type": request.headers["Content-Type"]},
+    )
+    assert (cut.status_code, "last boundary" in cut.text) == (400, True)
+
+
+def test_a_later_frame_and_a_large_picture_get_the_verdicts_of_check(client, guard, mixed):
+    frames = [to_pillow(image) for image in mixed[[0, 50]]]
+    for content in (
+        material.saved(frames[0], save_all=True, append_images=frames[1:]),
+        material.saved(frames[0].resize((900, 900))),
+    ):
+        (verdict,) = client.post("/check", content=content).json()["verdicts"]
+        assert verdict["score"] == pytest.approx(guard.check(content).score[0], abs=1e-3)
+
+
+def test_pixels_past_the_budget_are_refused_from_their_headers(client):
+    header_alone = material.saved(Image.new("1", (10_900, 10_900)))[:100]
+    answer = client.post("/check", files=[("file", ("x.png", header_alone))] * 100)
+    assert (answer.status_code, "limit of 260,000,000 pixels" in answer.text) == (413, True)
+    assert "--max-megapixels" in client.post("/check", content=header_alone).text
+
+
+def test_a_raw_request_gets_binary_outputs_and_no_id(client, guard, mixed):
+    length = "Inference-Header-Content-Length"
+    answer = client.post(INFER, content=mixed[50].tobytes(), headers={length: "0"})
+    result = triton.InferenceServerClient.parse_response_body(
+        answer.content, header_length=int(answer.headers[length])
+    )
+    np.testing.assert_allclose(result.as_numpy("logits"), guard.check(mixed[50]).logits, atol=1e-3)
+    assert "id" not in result.get_response()
+    assert "id" not in client.post(INFER, json={**tensor(mixed[:1]), "id": None}).json()
+    assert client.post(INFER, content=bytes(10), headers={length: "0"}).status_code == 400

@@ -223,3 +223,87 @@ def test_a_gpu_gives_the_verdicts_of_the_cpu(run, mixed):
     ]
     np.testing.assert_allclose(*(guard.check(mixed).score for guard in on), atol=1e-2)
     assert ATTACK(on[1].classifier, IMAGES).success.all()
+
+
+class Keyword(Then):
+    def forward(self, *, pixel_values):
+        return super().forward(pixel_values)
+
+
+class TextFirst(Then):
+    def forward(self, input_ids=None, pixel_values=None):
+        return super().forward(pixel_values)
+
+
+@pytest.mark.parametrize("kind", [Then, Keyword, TextFirst])
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_final_squeeze_and_a_keyword_work_on_one_image_too(kind, count):
+    model = Classifier(kind(torch.squeeze))
+    np.testing.assert_allclose(model(IMAGES[:count]), LOGITS[:count], atol=1e-4)
+    assert ATTACK(model, IMAGES[:count]).success.all()
+    single = Classifier(kind(lambda z: parity(z).squeeze()))(IMAGES[:count])
+    np.testing.assert_array_equal(single.argmax(axis=1), LOGITS[:count].argmax(axis=1) % 2)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Then(torch.sigmoid),
+        Then(lambda z: (z / 100).sigmoid()),
+        lambda x: 1 / (1 + np.exp(-material.logits_of(material.network(), x))),
+    ],
+    ids=["sigmoid", "faint", "numpy"],
+)
+def test_independent_sigmoids_are_refused_by_name(model):
+    with pytest.raises(ModelError, match="multi-label"):
+        runner(model)
+
+
+def test_size_is_blamed_only_where_it_is_the_cause():
+    with pytest.raises(ModelError, match="--size"):
+        runner(material.network(), np.zeros((2, 1, 40, 40), "uint8"))
+    with pytest.raises(ModelError, match="ZeroDivisionError") as failure:
+        runner(Then(lambda z: 1 / 0))
+    assert "--size" not in str(failure.value)
+
+
+def test_a_model_that_fails_on_the_chosen_device_runs_on_the_cpu(monkeypatch, capsys):
+    class CpuOnly(Then):
+        def to(self, device):
+            if device.type != "cpu":
+                raise NotImplementedError("no kernel for this device")
+            return self
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    np.testing.assert_allclose(Classifier(CpuOnly(lambda z: z))(IMAGES), LOGITS, atol=1e-4)
+    assert "runs on the CPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "torch.set_float32_matmul_precision('medium')",
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
+        "torch.backends.fp32_precision = 'tf32'",
+    ],
+)
+def test_reduced_precision_is_off_within_and_as_it_was_after(setting):
+    code = f"""
+import torch
+from scoreguard.models.context import neutral
+torch.cuda.is_available = lambda: True
+b = torch.backends
+owners = b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul, b.mkldnn.matmul
+flags = lambda: [owner.fp32_precision for owner in owners]
+{setting}
+before = flags()
+with neutral():
+    assert flags() == ["ieee"] * 4
+    for _ in range(2):  # What torch.export does, and what raises on mixed settings.
+        b.cudnn.set_flags(*b.cudnn.set_flags(False))
+    print(b.cudnn.allow_tf32, b.cuda.matmul.allow_tf32)
+assert flags() == before
+"""
+    assert material.python(code).split() == ["False", "False"]

@@ -1,5 +1,6 @@
 """Models by name or file."""
 
+import pickle
 import sys
 
 import material
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 
 import scoreguard
 from scoreguard import Classifier, attacks
-from scoreguard.errors import MissingExtraError, ModelError
+from scoreguard.errors import MissingExtraError, ModelError, OutputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 IMAGES = material.digits()[0][:13]
@@ -129,3 +130,68 @@ def test_a_hugging_face_model_brings_its_preprocessing(name):
     inputs = AutoImageProcessor.from_pretrained(name)(photograph(), return_tensors="pt")
     expected = AutoModelForImageClassification.from_pretrained(name)(**inputs).logits.detach()
     np.testing.assert_allclose(Classifier(f"hf:{name}")(photograph()), expected, atol=0.1)
+
+
+class Typed(torch.nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype, self.network = dtype, material.network()
+        if dtype == torch.float16:
+            self.network.half()
+
+    def forward(self, images):
+        return self.network(images.float() / 255 if self.dtype == torch.uint8 else images)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16])
+def test_onnx_with_a_coarse_input_scores_is_attacked_and_exports(dtype, tmp_path):
+    example, path = (torch.tensor(IMAGES[:4]).to(dtype),), tmp_path / "model.onnx"
+    torch.onnx.export(Typed(dtype).eval(), example, path, dynamic_shapes=[{0: "N"}], verbose=False)
+    model = Classifier(path)
+    np.testing.assert_allclose(model(IMAGES[:1]), LOGITS[:1], atol=0.03)
+    assert attacks.DDN(steps=12)(model, IMAGES).success.all()
+    guard = scoreguard.fit(
+        model, material.digits()[0][:80], attacks="fgsm", views="median", audit=False
+    )
+    scoreguard.deploy.export(guard, tmp_path / "guard.onnx")
+    with pytest.raises(OutputError, match="is an input"):
+        scoreguard.deploy.export(guard, path, overwrite=True)
+
+
+def test_onnx_of_over_two_gigabytes_scores(tmp_path):
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    weights = np.random.default_rng(0).normal(size=(256, 10)).astype("float32")
+    table = TensorProto(
+        name="table", dims=[2**29 + 16], data_type=TensorProto.FLOAT, data_location=1
+    )
+    table.external_data.add(key="location", value="table.bin")
+    with (tmp_path / "table.bin").open("wb") as sparse:
+        sparse.truncate(4 * table.dims[0])
+    nodes = [
+        helper.make_node("Flatten", ["x"], ["flat"]),
+        helper.make_node("MatMul", ["flat", "weights"], ["plain"]),
+        helper.make_node("ArgMax", ["plain"], ["best"], axis=1),
+        helper.make_node("Gather", ["table", "best"], ["zeros"]),
+        helper.make_node("Add", ["plain", "zeros"], ["y"]),
+    ]
+    x, y = (
+        helper.make_tensor_value_info(name, 1, shape)
+        for name, shape in (("x", ["N", 1, 16, 16]), ("y", ["N", 10]))
+    )
+    graph = helper.make_graph(
+        nodes, "large", [x], [y], [table, numpy_helper.from_array(weights, "weights")]
+    )
+    save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9),
+        tmp_path / "large.onnx",
+    )
+    found = Classifier(tmp_path / "large.onnx")(IMAGES[:1])
+    np.testing.assert_allclose(found, IMAGES[:1].reshape(1, -1) @ weights, atol=1e-4)
+
+
+def test_onnx_travels_with_its_weights(tmp_path):
+    packed = pickle.dumps(Classifier(stored("onnx", tmp_path)))
+    for path in tmp_path.iterdir():
+        path.unlink()
+    np.testing.assert_allclose(pickle.loads(packed)(IMAGES), LOGITS, atol=1e-4)

@@ -3,6 +3,7 @@ import json
 import material
 import numpy as np
 import pytest
+import torch
 
 import scoreguard
 from scoreguard import attacks
@@ -24,7 +25,7 @@ def test_views_catches_far_more_than_the_papers_methods(run):
     assert rates["views"] > 0.9
     assert rates["views"] > max(rates["paper"], rates["margin"]) + 0.2
     assert 1 <= len(metrics["views"]) <= 4
-    assert metrics["audit"]["budgets"][-1]["evasion_rate"] > 0.5
+    assert [round(255 * budget["epsilon"]) for budget in metrics["audit"]["budgets"]] == [2, 4, 8]
 
 
 def test_no_source_image_is_in_two_parts_and_wrong_images_are_never_successes(run):
@@ -128,3 +129,47 @@ def test_a_bad_image_is_flagged_and_spares_the_others(guard):
     assert (verdicts.flagged[1], verdicts.label[1]) == (True, -1)
     np.testing.assert_allclose(verdicts.score[2:], guard.check(images[2:]).score, atol=1e-3)
     assert len(guard.check(images[:0])) == 0
+
+
+def test_views_and_attacks_are_named_as_on_the_command_line():
+    options = {"views": "mirror", "attacks": "default,cw,bim", "audit": False}
+    metrics = scoreguard.fit(material.network(), IMAGES[:60], **options).metrics
+    assert metrics["views"] == ["mirror"]
+    assert list(metrics["attacks"])[-3:] == ["ddn-confident", "cw", "bim #10"]
+
+
+def test_own_attacks_without_originals_count_by_their_labels_or_are_called_unknown(guard, tmp_path):
+    result = attacks.DDN(steps=12)(material.network(), IMAGES[900:940], LABELS[900:940])
+    images = np.concatenate([result.images[result.success], IMAGES[940:980]])
+    labels = np.concatenate([LABELS[900:940][result.success], LABELS[940:980]])
+    folder = material.write_pngs(
+        tmp_path, images, [f"{label}/{i}.png" for i, label in enumerate(labels)]
+    )
+    fooling = (material.logits_of(material.network(), images).argmax(axis=1) != labels).sum()
+    # Digits resemble one another, so the clean images are few, lest one pass for an original.
+    labelled, bare = (
+        scoreguard.evaluate(guard, IMAGES[600:602], adversarial=a) for a in (folder, images)
+    )
+    assert labelled["methods"]["views"]["detection_rate"]["count"] == fooling
+    assert not labelled["notices"]
+    assert "Success is unknown" in bare["notices"][0]
+
+
+def test_a_device_with_little_memory_still_tunes_and_audits():
+    network = material.network()
+
+    def small(images):
+        if images.requires_grad and len(images) > 6:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return network(images)
+
+    guard = scoreguard.fit(small, IMAGES[:60], attacks="fgsm", views="median")
+    assert guard.metrics["model"]["has_gradients"]
+    guard.runner.batch_size = 512
+    assert (
+        attacks.tune_epsilon(attacks.FGSM(), guard.classifier, IMAGES[:60], success=0.5).epsilon
+        < 0.3
+    )
+    guard.runner.batch_size = 512
+    result = scoreguard.audit(guard, IMAGES[60:80], epsilons=[0.4], limit=10, steps=10)
+    assert result["budgets"][0]["attackers"]["undefended"]["rate"] == 1

@@ -5,6 +5,7 @@ import socket
 import numpy as np
 import pytest
 import ray
+import torch
 from ray.cluster_utils import Cluster
 
 import scoreguard
@@ -80,3 +81,14 @@ def test_a_wrong_address_is_refused(files):
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(ScoreguardError, match="cannot reach Ray"):
             scoreguard.fit(files.model, files.fit, ray=f"127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_workers_follow_the_device(files):
+    from scoreguard.pipeline.ray_workers import _gpus
+
+    model = scoreguard.Classifier(files.model)
+    assert _gpus(model, 2) == 2
+    assert _gpus(scoreguard.Classifier(files.model, device="cpu"), 2) == 0
+    model.device = torch.device("cuda:1")
+    with pytest.raises(ScoreguardError, match="no GPU"):
+        _gpus(model, 0)

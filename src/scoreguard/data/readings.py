@@ -25,6 +25,7 @@ MAX_FRAMES = 500
 SIDEWAYS, RAW_COLOUR, ALIASED = "sideways", "raw-colour", "aliased"
 _FRAMES_DIFFER_IN_SIZE = ("TIFF", "MPO", "HEIF", "DCX")
 _STRIP_PIXELS = 2**20
+_JITTER = 0.35
 
 
 @dataclass(frozen=True)
@@ -183,8 +184,8 @@ def _gathered(
 
 
 def _jittered(pixels: Pixels, rng: np.random.Generator) -> Pixels:
-    """Each pixel read about half a pixel off, which is noisy where aliasing is: on fine detail."""
+    """Each pixel read a little off its place, which is noisy where aliasing is: on fine detail."""
     from scipy.ndimage import map_coordinates
 
-    places = np.indices(pixels.shape[1:]) + rng.normal(0, 0.5, (2, *pixels.shape[1:]))
+    places = np.indices(pixels.shape[1:]) + rng.normal(0, _JITTER, (2, *pixels.shape[1:]))
     return np.stack([map_coordinates(band, places, order=1, mode="nearest") for band in pixels])

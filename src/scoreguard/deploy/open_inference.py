@@ -143,7 +143,7 @@ def _tensor(tensor: _Input, raw: memoryview, shape: tuple[int, ...]) -> NDArray[
 
 
 def _numbers(data: msgspec.Raw, kind: str) -> NDArray[Any]:
-    """Flat or nested, a slice at a time, so that no other thread waits long and no list is large."""
+    """Flat or nested, a slice at a time, so that no thread waits long and no list is large."""
     text, parts, start = bytes(data).translate(None, b"[]"), [], 0
     number, dtype = (
         (Annotated[int, msgspec.Meta(ge=0, le=255)], "u1") if kind == "UINT8" else (float, "f4")

@@ -31,7 +31,7 @@ def serve(
         max_queue: The most requests in progress; others get 503.
         max_body_bytes: The largest request; larger ones get 413.
         max_batch: The most images that are checked together. By default what suits the device.
-        max_pixels: The largest picture; a JPEG's pixels count half. A request may hold ten of those.
+        max_pixels: The largest picture; a JPEG's pixels count half. A request may hold ten.
     """
     uvicorn = require("uvicorn", "serve")
     for module in ("fastapi", "prometheus_client", "python_multipart"):

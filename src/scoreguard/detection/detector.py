@@ -38,8 +38,8 @@ from scoreguard.terminal import notify
 LARGEST_LOGIT = 1e15
 """Beyond this, squared distances lose every digit and could come out as anything."""
 _ROWS_PER_THREAD = 8192
-_FIRST_READING_WEIGHT = 3
-"""A file's other readings together may add a third to its chance of a false alarm."""
+_FIRST_READING_WEIGHT = 4
+"""A file's other readings together may add a quarter to its chance of a false alarm."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -158,8 +158,8 @@ class Detector:
             return score
         honest = [self.calibration, *(self.flawed[flaw] for flaw in flaws if flaw in self.flawed)]
         share = max(1 - np.searchsorted(scores, score) / len(scores) for scores in honest)
-        if flaws and not self.flawed:  # Flaws about triple the share of high scores.
-            share *= 3
+        if flaws and not self.flawed:  # Flaws make high scores about four times as common.
+            share *= 4
         count = len(self.calibration)
         rank = min(round(_FIRST_READING_WEIGHT * readings * share * count), count)
         return float(self.calibration[count - rank]) if rank else score

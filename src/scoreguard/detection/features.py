@@ -125,7 +125,8 @@ def _top_three(own: Array) -> list[Array]:
 
 def _root_mean_square(values: Array) -> Array:
     xp = array_namespace(values)
-    return xp.sqrt(xp.mean(values * values, axis=2) + 1e-8)
+    # sqrt(mean + 1e-8), scaled since the ONNX optimiser drops a term that small as a zero.
+    return xp.sqrt(1e4 * xp.mean(values * values, axis=2) + 1e-4) / 100
 
 
 def _squash(values: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -116,11 +117,15 @@ def _failure(adapter: Adapter, example: Tensor) -> Exception | None:
 
 
 def _minds_size(adapter: Adapter, example: Tensor, error: Exception) -> bool:
-    """Whether at other sizes the model works, or fails in another way."""
+    """Whether the model works at another size, or has a complaint about shapes that follows it."""
     if "channels" in str(error) or is_out_of_memory(error):
         return False
     others = (example.new_zeros(*example.shape[:2], side, side) for side in _USUAL_SIDES)
-    return any(str(_failure(adapter, other)) != str(error) for other in others)
+    is_about_shapes = bool(re.search("shape|size|dimension|height|width", str(error), re.I))
+    return any(
+        found is None or (is_about_shapes and str(found) != str(error))
+        for found in (_failure(adapter, other) for other in others)
+    )
 
 
 def _keyword(network: Any) -> str | None:

@@ -168,7 +168,9 @@ class Generation:
         if not isinstance(views, int) or views == 0:
             return self.table("Attacking", recipes, () if isinstance(views, int) else views)
         frame, own = self.runner.frame, self.own
-        candidates = [name for name in LIBRARY if frame.channels > 1 or name != "reverse-colour"]
+        # One large step wipes out a rare class, and only the coarse view brings it back.
+        suits = {"reverse-colour": frame.channels > 1, "reverse-coarse": bool(self.rare)}
+        candidates = [name for name in LIBRARY if suits.get(name, True)]
         most = 600 if self._is_small else 120
         rng = np.random.default_rng(self.seed)
         trial = rng.permutation(self.survey.rows[self.parts == FIT])[:most]
