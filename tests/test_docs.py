@@ -6,7 +6,14 @@ import shlex
 import pytest
 from material import ROOT
 
-PAGES = ["pytorch", pytest.param("hubs", marks=pytest.mark.hub), "onnx", "scores", "deployment"]
+PAGES = [
+    "pytorch",
+    pytest.param("hubs", marks=pytest.mark.hub),
+    "onnx",
+    "images",
+    "scores",
+    "deployment",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -153,3 +153,12 @@ def test_file_objects_and_heic_are_read_like_any_other(tmp_path):
     with (tmp_path / "b.png").open("rb") as file:
         for source in (buffer, [buffer], file, [file], bytearray(buffer.getvalue())):
             assert_near(decode(open_images(source).fetch(0)[0]), pixels(picture))
+
+
+def test_the_frames_of_a_grey_gif_are_read():
+    frames = list(
+        map(Image.fromarray, np.random.default_rng(0).integers(0, 256, (3, 40, 40), "uint8"))
+    )
+    content = saved(frames[0], "GIF", save_all=True, append_images=frames[1:])
+    expected = [pixels(frame) for frame in ImageSequence.Iterator(Image.open(io.BytesIO(content)))]
+    assert_near(all_of(content, Frame(3, 40, 40)), expected)

@@ -32,7 +32,9 @@ class Appearance:
         profile = image.info.get("icc_profile")
         self._to_srgb = _transform(profile, self._source_mode) if type(profile) is bytes else None
         self._is_transparent = False
-        if image.has_transparency_data and not self._is_deep:
+        # Later frames of a grey GIF come without a palette, and `has_transparency_data` then fails.
+        is_bare = image.mode == "P" and image.palette is None
+        if not self._is_deep and (is_bare or image.has_transparency_data):
             image = image if image.mode == "RGBA" else image.convert("RGBA")
             self._is_transparent = image.getchannel("A").getextrema() != (255, 255)
         self._image = image

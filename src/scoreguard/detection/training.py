@@ -40,7 +40,7 @@ def train(
 
 
 def training_rows(table: ScoreTable, method: str, seed: int) -> tuple[Features, Rows]:
-    """Honest and attacked rows weigh the same in all, and so does each attack from each side."""
+    """Honest and attacked rows weigh the same in all, and so do the sides, and each attack."""
     usable = table.success & table.is_finite
     table = table[usable if method == "views" else usable & (table.is_clean | table.is_attacked)]
     clean, attacked = int(table.is_clean.sum()), int(table.is_attacked.sum())
@@ -61,7 +61,8 @@ def training_rows(table: ScoreTable, method: str, seed: int) -> tuple[Features, 
     for side in sides_of(table).values():
         rows = side & adversarial
         weights[rows] = 1 / np.maximum(np.bincount(groups[rows]), 30)[groups[rows]]
-        weights[rows] /= weights[rows].sum()
+        for rows in (side & adversarial, side & ~adversarial):
+            weights[rows] /= weights[rows].sum()
     for side in (adversarial, ~adversarial):
         weights[side] *= len(table) / 2 / weights[side].sum()
     features = fit_features(method, table.logits, table.is_clean)

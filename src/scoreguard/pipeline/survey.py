@@ -164,11 +164,17 @@ def survey_clean(
         )
     if images.split in ("train", "training"):
         reason = "they come from a split named 'train'"
-    elif accuracy is not None and accuracy >= 0.995 and len(seen) >= 100:
+    elif accuracy is not None and len(seen) >= 100 and _balanced_accuracy(seen) >= 0.995:
         reason = f"its accuracy on them is {accuracy:.1%}"
     else:
         return seen
     return replace(seen, notices=(TRAINING_SET.format(reason=reason), *seen.notices))
+
+
+def _balanced_accuracy(seen: Survey) -> float:
+    """Plain accuracy is high on any images if one class holds nearly all of them."""
+    _, classes, counts = np.unique(seen.labels, return_inverse=True, return_counts=True)
+    return float(np.average(seen.correct, weights=1 / counts[classes]))
 
 
 def _has_swapped_classes(seen: Survey) -> bool:
