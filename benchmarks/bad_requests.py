@@ -17,7 +17,7 @@ import psutil
 from PIL import Image
 from serving import server
 
-from scoreguard.data.decode import encode
+from scoreguard.images.decode import encode
 
 INFER = "/v2/models/scoreguard/infer"
 MOST_SECONDS, MOST_EXTRA_BYTES = 45, 4 * 2**30

@@ -13,13 +13,13 @@ import torch
 from standard_suite import held_out_rows, suite
 
 import scoreguard
-from scoreguard.data import harmless
-from scoreguard.data.sources import open_training_images
+from scoreguard.attacks.mixture import from_settings
 from scoreguard.detection.calibration import p_values
-from scoreguard.detection.metrics import auroc, mean_rate, rate
-from scoreguard.detection.table import ScoreTable
-from scoreguard.pipeline.mixture import from_settings
-from scoreguard.pipeline.shards import view_logits
+from scoreguard.evaluation.rates import auroc, mean_rate, rate
+from scoreguard.images import harmless
+from scoreguard.images.sources import open_training_images
+from scoreguard.scores.table import ScoreTable
+from scoreguard.views import view_logits
 
 # The default mixture's attacks of each family, and the suite's.
 FAMILIES = [
@@ -54,7 +54,7 @@ class Trial:
 
     def ours(self, table, method="views"):
         detector = scoreguard.Detector.from_table(table, method, 0.05, 0)
-        return {k: detector.scores(v) for k, v in self.logits.items()}, detector.calibration
+        return {k: detector.suspicion(v) for k, v in self.logits.items()}, detector.calibration
 
     def judge(self, who, scores, calibration):
         self.report(who, {k: p_values(v, np.sort(calibration)) for k, v in scores.items()}, scores)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import material
 
 import scoreguard
-from scoreguard.detection.table import ScoreTable
 from scoreguard.report.wording import audit_summary
+from scoreguard.scores.table import ScoreTable
 
 IMAGES = 40
 

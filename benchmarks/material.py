@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from scoreguard import Classifier
-from scoreguard.data.decode import Frame
-from scoreguard.data.sources import open_images
+from scoreguard.images.decode import Frame
+from scoreguard.images.sources import open_images
 
 SHARED = Path(os.environ.get("SCOREGUARD_SHARED", Path(__file__).parents[2] / "shared"))
 WORK = Path(__file__).with_name("work")
@@ -37,7 +37,7 @@ def module(name):
 
     if name != "imagenet":
         return getattr(cifar, name)().requires_grad_(False)
-    loaded = Classifier(TIMM).loaded
+    loaded = Classifier(TIMM).inputs
     normalise = cifar.Normalize(list(loaded.mean), list(loaded.std))
     return torch.nn.Sequential(normalise, loaded.network).eval().requires_grad_(False)
 

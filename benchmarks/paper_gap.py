@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 from material import image_set, model_name, record, tensors
+from scoreguard.detection.features import METHODS, in_blocks
 
 from scoreguard import Classifier, attacks
-from scoreguard.detection.features import METHODS, in_blocks
-from scoreguard.detection.table import ScoreTable
 from scoreguard.detection.training import train
 from scoreguard.paper.published import ATTACK_RESULTS, ATTACKS, NETWORKS, PAIRS
 from scoreguard.paper.tables import balanced
+from scoreguard.scores.table import ScoreTable
 
 COMMITTED = Path(__file__).parents[1] / "reproduction"
 
@@ -23,7 +23,7 @@ def committed(name):
 def attacked(name, count, chosen):
     """A score table of the first `count` test images, of which every fifth is for testing."""
     model, (images, labels) = Classifier(model_name(name)), tensors(name, range(count))
-    logits = {"clean": model.runner_for(image_set(name)).scores(images)}
+    logits = {"clean": model.runner_for(image_set(name)).logits(images)}
     logits |= {
         row: how(model, images, labels, progress=False).logits for row, how in chosen.items()
     }

@@ -10,8 +10,8 @@ import material
 import torch
 
 import scoreguard
-from scoreguard.data.decode import encode
-from scoreguard.detection.table import ScoreTable
+from scoreguard.images.decode import encode
+from scoreguard.scores.table import ScoreTable
 
 
 def quickest(work, repeats=3):

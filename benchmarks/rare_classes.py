@@ -8,8 +8,8 @@ from material import SHARED, module, record
 from sklearn.linear_model import LogisticRegression
 
 import scoreguard
-from scoreguard.data.decode import Frame
-from scoreguard.data.sources import open_images, open_training_images
+from scoreguard.images.decode import Frame
+from scoreguard.images.sources import open_images, open_training_images
 
 MODELS = {"resnet20": 9, "resnet56": 3, "resnet18": 2}
 """The CIFAR-10 class that each network tells from the rest: truck, cat and bird."""

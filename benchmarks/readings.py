@@ -10,7 +10,8 @@ from material import HELD_OUT, SHARED, default_fit, model_name, module, record, 
 from PIL import Image
 
 import scoreguard
-from scoreguard.data.decode import to_pillow
+from scoreguard.images.decode import to_pillow
+from scoreguard.images.sources import open_images
 
 SIDEWAYS = Image.Exif()
 SIDEWAYS[0x0112] = 6
@@ -102,7 +103,7 @@ def photographs(results):
     guard = scoreguard.fit(
         model, files[:500], attacks="fgsm:2/255,pgd:4/255:steps=5", views=2, audit=False
     )
-    shown = guard.open(files[500:]).read(range(500), guard.runner.frame).pixels
+    shown = open_images(files[500:]).read(range(500), guard.runner.frame).pixels
     show(results, "photographs, first reading alone", guard, shown)
     show(results, "photographs", guard, files[500:])
 

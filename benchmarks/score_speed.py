@@ -9,7 +9,7 @@ from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.svm import SVC
 
 from scoreguard import Classifier, Detector, attacks
-from scoreguard.detection.table import ScoreTable
+from scoreguard.scores.table import ScoreTable
 
 FITTING_IMAGES = 8000
 

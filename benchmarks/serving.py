@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import scoreguard
-from scoreguard.data.decode import encode
+from scoreguard.images.decode import encode
 
 CLIENTS = 32
 

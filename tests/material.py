@@ -36,6 +36,16 @@ def _trained(seed):
     return demo.train_network(*(part[: demo.TRAINING_IMAGES] for part in demo.digits()), seed)
 
 
+def art_attack():
+    import torch
+    from art.attacks.evasion import BasicIterativeMethod
+    from art.estimators.classification import PyTorchClassifier
+
+    loss = torch.nn.CrossEntropyLoss()
+    wrapped = PyTorchClassifier(network(), loss, (1, 16, 16), 10, clip_values=(0, 1))
+    return BasicIterativeMethod(wrapped, eps=40 / 255, eps_step=0.04, max_iter=8, verbose=False)
+
+
 def logits_of(model, images):
     import torch
 
@@ -55,7 +65,7 @@ def scores(count, seed=0, classes=10):
 
 
 def write_pngs(folder, images, names=None):
-    from scoreguard.data.decode import encode
+    from scoreguard.images.decode import encode
 
     for name, image in zip(names or range(len(images)), images, strict=True):
         path = folder / (name if names else f"{name:04d}.png")

@@ -8,21 +8,23 @@ from scoreguard.errors import ScoreguardError
 if TYPE_CHECKING:
     from scoreguard import attacks
     from scoreguard.detection.detector import Detector
+    from scoreguard.detection.methods import Method
     from scoreguard.detection.verdicts import Verdicts
+    from scoreguard.guard import Guard
     from scoreguard.models.classifier import Classifier
-    from scoreguard.pipeline.attacking import write_attacked
-    from scoreguard.pipeline.auditing import audit
-    from scoreguard.pipeline.evaluation import evaluate
-    from scoreguard.pipeline.fitting import fit
-    from scoreguard.pipeline.guard import Guard
-    from scoreguard.pipeline.loading import load
-    from scoreguard.pipeline.results import fit_scores
+    from scoreguard.pipeline.attack import write_attacked
+    from scoreguard.pipeline.audit import audit
+    from scoreguard.pipeline.evaluate import evaluate
+    from scoreguard.pipeline.fit import fit
+    from scoreguard.pipeline.fit_scores import fit_scores
+    from scoreguard.pipeline.load import load
 
 __version__ = "0.2.0"
 __all__ = [
     "Classifier",
     "Detector",
     "Guard",
+    "Method",
     "ScoreguardError",
     "Verdicts",
     "attacks",
@@ -38,14 +40,15 @@ __all__ = [
 _HOMES = {
     "Classifier": "models.classifier",
     "Detector": "detection.detector",
-    "Guard": "pipeline.guard",
+    "Guard": "guard",
+    "Method": "detection.methods",
     "Verdicts": "detection.verdicts",
-    "audit": "pipeline.auditing",
-    "evaluate": "pipeline.evaluation",
-    "fit": "pipeline.fitting",
-    "fit_scores": "pipeline.results",
-    "load": "pipeline.loading",
-    "write_attacked": "pipeline.attacking",
+    "audit": "pipeline.audit",
+    "evaluate": "pipeline.evaluate",
+    "fit": "pipeline.fit",
+    "fit_scores": "pipeline.fit_scores",
+    "load": "pipeline.load",
+    "write_attacked": "pipeline.attack",
 }
 
 

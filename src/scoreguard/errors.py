@@ -5,7 +5,14 @@ from types import ModuleType
 
 
 class ScoreguardError(Exception):
-    """The base of the errors below; the command line prints these as one line."""
+    """The base of the errors below; the command line prints these as one line.
+
+    >>> try:
+    ...     scoreguard.load("missing.safetensors")
+    ... except scoreguard.ScoreguardError as error:
+    ...     print(error)
+    there is no detector file at missing.safetensors
+    """
 
 
 class InputError(ScoreguardError, ValueError):

@@ -1,6 +1,5 @@
 """Writing files so that a crash never leaves half of one, and nothing is replaced unasked."""
 
-import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -32,10 +31,6 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write_bytes(path: PathLike, content: bytes) -> None:
     with atomic(path) as partial:
         partial.write_bytes(content)
-
-
-def write_json(path: PathLike, content: Any) -> None:
-    write_bytes(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
 
 def refuse_existing(*paths: PathLike, overwrite: bool) -> None:

@@ -6,8 +6,8 @@ import torch
 from material import SHARED, needs_shared
 
 from scoreguard import attacks
-from scoreguard.data.decode import Frame
-from scoreguard.data.sources import open_images
+from scoreguard.images.decode import Frame
+from scoreguard.images.sources import open_images
 
 pytestmark = needs_shared
 theirs = foolbox.attacks

@@ -3,6 +3,7 @@
 import gc
 from dataclasses import replace
 
+import foolbox
 import material
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scoreguard import Classifier, attacks
-from scoreguard.attacks import geometry
-from scoreguard.data.decode import decode, encode
+from scoreguard.attacks import geometry, registry
 from scoreguard.errors import InputError, ModelError
+from scoreguard.images.decode import decode, encode
 
 ALL = [
     attacks.FGSM(epsilon=40 / 255),
@@ -24,7 +25,12 @@ ALL = [
     attacks.Boundary(steps=150),
     attacks.HopSkipJump(steps=4),
 ]
-every_attack = pytest.mark.parametrize("attack", ALL, ids=lambda attack: attack.name)
+FOREIGN = [
+    attacks.Foreign(foolbox.attacks.L2DeepFoolAttack(steps=20)),
+    attacks.Foreign(foolbox.attacks.L2BasicIterativeAttack(), epsilon=1.5),
+    attacks.Foreign(material.art_attack()),
+]
+every_attack = pytest.mark.parametrize("attack", ALL + FOREIGN, ids=lambda attack: attack.name)
 IMAGES, LABELS = (part[:24] for part in material.digits())
 
 
@@ -44,7 +50,11 @@ def test_a_success_survives_png_alone_and_in_a_batch(attack):
     assert norms.max() <= attack.budget * 1.001
 
 
-@every_attack
+def test_the_contract_covers_the_registry():
+    assert {attack.name for attack in ALL} == set(registry.KINDS)
+
+
+@pytest.mark.parametrize("attack", ALL, ids=lambda attack: attack.name)
 def test_an_image_does_not_depend_on_its_batch_mates(attack):
     # In float64, so that rounding cannot differ with the batch's size.
     model = Classifier(material.network().double(), fast=False)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import scoreguard
+from scoreguard.terminal import PassedOver
 
 
 def lines(text):
@@ -60,7 +61,7 @@ def test_file_names_stay_text(check, mixed, tmp_path, monkeypatch):
 
 def test_verdicts_stream_before_every_path_is_listed(guard, mixed, tmp_path):
     paths = iter([material.write_pngs(tmp_path, mixed[:1]) / "0000.png"] * 50_000)
-    names, verdicts = next(guard.stream_paths(paths))
+    names, verdicts = next(guard.stream_paths(paths, PassedOver()))
     assert len(names) == len(verdicts) == guard.runner.batch_size
     assert len(list(paths)) >= 50_000 - len(names) - 1
 
@@ -117,7 +118,7 @@ def test_fit_evaluate_calibrate_and_audit(cli, files, tmp_path):
         ("fit --model none.py:f --data d --out run", "none.py does not exist"),
         ("fit --model material:network --data nowhere --out run", "nowhere does not exist"),
         ("fit --model material:network --data d --attacks magic --out run", "unknown attack"),
-        ("fit --method magic --out run", "'magic' is not one of"),
+        ("fit --scores s.csv --method magic --out run", "method must be one of"),
         ("check none --scores none.csv", "no detector file"),
         ("reproduce --models alexnet", "unknown network"),
         ("magic", "No such command"),

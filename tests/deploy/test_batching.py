@@ -11,10 +11,10 @@ from PIL import Image
 from starlette.responses import Response
 
 import scoreguard
-from scoreguard.data.appearance import Appearance
-from scoreguard.data.decode import encode
 from scoreguard.deploy import connections, gate
 from scoreguard.deploy.routes import application
+from scoreguard.images.appearance import Appearance
+from scoreguard.images.decode import encode
 
 
 class Model:

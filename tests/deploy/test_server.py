@@ -15,8 +15,8 @@ import tritonclient.http as triton
 from PIL import Image
 
 from scoreguard import deploy
-from scoreguard.data.decode import encode, to_pillow
 from scoreguard.errors import InputError
+from scoreguard.images.decode import encode, to_pillow
 
 INFER = "/v2/models/scoreguard/infer"
 AUTHORISED = {"Authorization": "Bearer sesame"}

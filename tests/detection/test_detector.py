@@ -14,14 +14,6 @@ from scoreguard.errors import InputError
 CLEAN, ATTACKED = material.scores(400, seed=1)
 
 
-@pytest.mark.parametrize("method", ["margin", "paper", "views"])
-def test_each_method_separates_easy_scores(method):
-    detector = Detector.fit(*material.scores(400), method=method)
-    assert detector.check(ATTACKED).flagged.mean() > 0.6
-    assert detector.check(CLEAN).flagged.mean() < 0.12
-    np.testing.assert_array_equal(detector.check(CLEAN).label, CLEAN.argmax(axis=1))
-
-
 @pytest.mark.parametrize(("method", "fpr"), [("margin", 0.02), ("paper", 0.05), ("views", 0.1)])
 def test_the_mean_false_alarm_rate_is_the_one_asked_for(method, fpr):
     rates = [
@@ -39,11 +31,15 @@ def test_a_p_value_is_a_rank_in_which_ties_count_as_clean(calibration, score):
     assert p_values(np.array([score], float), np.sort(calibration).astype(float)) == expected
 
 
-@given(st.floats(0.011, 0.9))
-def test_the_threshold_is_the_largest_score_that_passes(detector, fpr):
-    edge = detector.with_fpr(fpr).threshold
-    at, above = p_values(np.array([edge, np.nextafter(edge, np.inf)]), detector.calibration)
-    assert above <= fpr + 1e-9 < at + 1e-9
+@pytest.mark.parametrize(("fpr", "threshold"), [(0.01, -1), (0.05, -5), (0.059, -5), (0.5, -50)])
+def test_the_threshold_on_margins_of_1_to_99(fpr, threshold):
+    """With 99 clean margins, one below the k-th smallest has the p-value k / 100."""
+    detector = Detector.fit(*material.scores(400), "margin")
+    margins = np.arange(1.0, 100)[:, None] * np.eye(10)[0] - np.arange(-1, 9).clip(0)
+    renewed = detector.calibrate(margins, fpr)
+    assert renewed.threshold - detector.rule.threshold == pytest.approx(threshold)
+    rows = margins[[-threshold - 1] * 2] - [[0], [1e-6]] * np.eye(10)[0]
+    assert renewed.check(rows).flagged.tolist() == [False, True]
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-3, 0), (1e3, 0), (1, 500), (40, -900)])

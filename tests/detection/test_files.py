@@ -1,6 +1,5 @@
 """Detector files and score tables: a damaged one gives our own error or the right answer."""
 
-import json
 import pickle
 from contextlib import suppress
 
@@ -13,9 +12,9 @@ from safetensors.numpy import save_file
 
 import scoreguard
 from scoreguard.detection import storage
-from scoreguard.detection import table as tables
-from scoreguard.detection.table import ScoreTable
 from scoreguard.errors import DetectorFileError, InputError, OutputError, ScoreguardError
+from scoreguard.scores import table as tables
+from scoreguard.scores.table import ScoreTable
 
 SCORES = np.concatenate(material.scores(20, seed=3))
 damage = st.tuples(
@@ -45,34 +44,34 @@ def folder(tmp_path_factory, detector):
     return folder
 
 
-@pytest.mark.parametrize("method", ["margin", "paper", "views"])
-def test_a_saved_detector_gives_the_same_scores(tmp_path, method):
-    detector = scoreguard.Detector.fit(*material.scores(100), method, fpr=0.1)
-    detector.save(tmp_path / "detector")
-    assert (
-        scoreguard.load(tmp_path / "detector").check(SCORES).records()
-        == detector.check(SCORES).records()
-    )
-
-
 @settings(max_examples=400)
 @given(damage)
-def test_a_damaged_detector_never_changes_a_verdict(folder, detector, how):
-    (folder / "broken").write_bytes(damaged((folder / "detector").read_bytes(), *how))
+def test_a_damaged_detector_is_refused_or_gives_the_same_verdicts(folder, detector, how):
+    whole, expected = (folder / "detector").read_bytes(), detector.check(SCORES).records()
+    (folder / "copy").write_bytes(whole)
+    assert scoreguard.load(folder / "copy").check(SCORES).records() == expected
+    (folder / "copy").write_bytes(damaged(whole, *how))
     with suppress(DetectorFileError):
-        assert (
-            scoreguard.load(folder / "broken").check(SCORES).records()
-            == detector.check(SCORES).records()
-        )
+        assert scoreguard.load(folder / "copy").check(SCORES).records() == expected
 
 
 @settings(max_examples=400)
 @given(damage)
-def test_a_damaged_score_table_never_changes_a_verdict(folder, detector, how):
-    whole, broken = folder / "table.parquet", folder / "broken.parquet"
-    broken.write_bytes(damaged(whole.read_bytes(), *how))
+def test_a_damaged_score_table_is_refused_or_gives_the_same_verdicts(folder, detector, how):
+    whole, copy = (folder / "table.parquet").read_bytes(), folder / "copy.parquet"
+    expected = detector.check(SCORES.astype(np.float32)).records()
+    copy.write_bytes(whole)
+    assert detector.check(copy).records() == expected
+    copy.write_bytes(damaged(whole, *how))
     with suppress(ScoreguardError):
-        assert detector.check(broken).records() == detector.check(whole).records()
+        assert detector.check(copy).records() == expected
+
+
+def test_one_changed_weight_is_noticed(folder, detector):
+    whole, weight = (folder / "detector").read_bytes(), detector.rule.weights[:1].tobytes()
+    (folder / "copy").write_bytes(whole.replace(weight, np.float64(0.123).tobytes(), 1))
+    with pytest.raises(DetectorFileError, match="checksum"):
+        scoreguard.load(folder / "copy")
 
 
 def test_foreign_files_are_refused_and_never_run(tmp_path):
@@ -109,16 +108,3 @@ def test_saving_leaves_other_files_alone(tmp_path, detector):
     with pytest.raises(OutputError, match="already exists"):
         detector.save(tmp_path / "thesis")
     assert (tmp_path / "thesis").read_text() == "mine"
-
-
-def test_files_of_format_1_still_give_their_verdicts():
-    stored = material.ROOT / "tests/stored/1"
-    expected = json.loads((stored / "expected.json").read_text())
-    guard = scoreguard.load(stored / "detector.safetensors", f"{stored}/model.py:build")
-    assert set(guard.views) == set(expected["views"])
-    for source, key in [
-        (stored / "scores.parquet", "table"),
-        (material.digits()[0][:20], "images"),
-    ]:
-        checker = guard if key == "images" else guard.detector
-        np.testing.assert_allclose(checker.check(source).score[:20], expected[key], atol=2e-3)

@@ -11,8 +11,8 @@ from torch import nn
 
 import scoreguard
 from scoreguard import Classifier, attacks
-from scoreguard.data.sources import open_images
 from scoreguard.errors import InputError, ModelError, WrongModelError
+from scoreguard.images.sources import open_images
 
 IMAGES = material.digits()[0][:24]
 LOGITS = material.logits_of(material.network(), IMAGES)
@@ -113,7 +113,7 @@ def test_attacks_and_detection_stay_strong_whatever_the_output(after, kind, mixe
     assert np.median(result.norm) < 1.1 * np.median(plain.norm)
     guard = scoreguard.fit(model, material.digits()[0][:200], **QUICK)
     verdicts = guard.check(mixed)
-    assert guard.detector.info["output"] == kind
+    assert guard.detector.provenance.output == kind
     assert np.isfinite(verdicts.score).all()
     assert verdicts.flagged[40:].mean() > 0.8
     assert verdicts.flagged[:40].mean() < 0.25
@@ -206,7 +206,7 @@ def test_the_fast_path_equals_a_resnet_with_tiny_maps():
     quick = runner(model, images)
     assert quick.is_accelerated
     np.testing.assert_allclose(
-        quick.scores(torch.tensor(images)), material.logits_of(model, images), atol=1e-5
+        quick.logits(torch.tensor(images)), material.logits_of(model, images), atol=1e-5
     )
 
 

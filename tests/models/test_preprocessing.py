@@ -16,9 +16,9 @@ from torchvision import transforms
 
 import scoreguard
 from scoreguard import Classifier
-from scoreguard.data.decode import decode, to_pillow
-from scoreguard.data.readings import readings
 from scoreguard.errors import InputError, ModelError, UnreadableImageError, WrongModelError
+from scoreguard.images.decode import decode, to_pillow
+from scoreguard.images.readings import readings
 from scoreguard.models import hubs
 
 PHOTOGRAPH = Image.fromarray(load_sample_image("china.jpg")).resize((331, 250))
@@ -29,10 +29,11 @@ QUICK = {"attacks": "fgsm", "views": "median", "audit": False}
 def network_input(loaded, picture):
     """Our pixels, through our normalisation; and the size of one level there."""
     classifier = Classifier(nn.Identity())
-    classifier.loaded = loaded
+    _, inputs = loaded
+    classifier.inputs = inputs
     pixels = decode(picture, classifier.frame_for((3, picture.height, picture.width)))
-    mean, std = (np.reshape(v, (-1, 1, 1)) for v in (loaded.mean or 0, loaded.std or 1))
-    return (pixels[list(loaded.order or range(3))] - mean) / std, 1 / 255 / std.max()
+    mean, std = (np.reshape(v, (-1, 1, 1)) for v in (inputs.mean or 0, inputs.std or 1))
+    return (pixels[list(inputs.order or range(3))] - mean) / std, 1 / 255 / std.max()
 
 
 def test_every_timm_configuration_gives_the_pixels_of_its_transform():

@@ -6,10 +6,10 @@ import pytest
 from material import ROOT, SHARED, needs_shared
 
 from scoreguard import paper
-from scoreguard.data.sources import open_images
-from scoreguard.detection.table import ScoreTable
 from scoreguard.errors import InputError, OutputError
+from scoreguard.images.sources import open_images
 from scoreguard.paper import published, tables
+from scoreguard.scores.table import ScoreTable
 
 TINY = paper.Scale(20, 20, 2, bim_steps=1, cw_rounds=1, epochs=1, training_images=16, grow=True)
 

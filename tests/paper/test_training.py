@@ -5,8 +5,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from scoreguard import paper
-from scoreguard.data.sources import open_images
 from scoreguard.errors import OutputError
+from scoreguard.images.sources import open_images
 from scoreguard.paper import growth, published, training
 
 STEPS = 200

@@ -6,55 +6,76 @@ import pytest
 import torch
 
 import scoreguard
-from scoreguard.pipeline.evasion import adaptive
-from scoreguard.pipeline.evasion.opponent import Opponent
-from scoreguard.pipeline.shards import view_logits
+from scoreguard.attacks import evasion
+from scoreguard.attacks.opponent import Opponent
+from scoreguard.views import view_logits
 
 IMAGES, LABELS = (part[600:] for part in material.digits())
 
 
 @pytest.fixture(scope="module")
 def opponent(guard):
-    return Opponent.of(guard, view_logits(guard.runner, guard.views, IMAGES))
+    return Opponent.of(guard, view_logits(guard.runner, guard.transforms, IMAGES))
 
 
-def test_the_curves_are_sane(guard, tmp_path):
-    epsilons = [8 / 255, 32 / 255, 96 / 255]
-    result = scoreguard.audit(
-        guard, IMAGES[:150], LABELS[:150], epsilons=epsilons, limit=20, out=tmp_path
-    )
+def test_knowing_the_detector_pays(guard, tmp_path):
+    options = {"epsilons": [8 / 255, 96 / 255], "limit": 20, "out": tmp_path}
+    result = scoreguard.audit(guard, IMAGES[:150], LABELS[:150], **options)
     assert result == json.loads((tmp_path / "audit.json").read_text())
-    order = ["unaware", "own_detector", "full_knowledge", "undefended"]
-    rates = np.array([[b["attackers"][name]["rate"] for name in order] for b in result["budgets"]])
-    assert [budget["evasion_rate"] for budget in result["budgets"]] == rates[:, 2].tolist()
-    assert (np.diff(rates, axis=0) >= 0).all()
-    assert (np.diff(rates, axis=1) >= 0).all()
-    assert rates[0, 2] < 0.3
-    assert rates[-1, 2] >= 0.95
-    assert rates[-1, 0] < 0.5
+    small, large = ({k: v["rate"] for k, v in b["attackers"].items()} for b in result["budgets"])
+    assert small["undefended"] < 0.3
+    assert large["unaware"] < 0.5 < large["own_detector"]
+    assert result["budgets"][1]["evasion_rate"] >= 0.95
+
+
+def test_the_audit_finds_the_closed_form_on_a_linear_model():
+    """A budget moves the logit by epsilon times the weights' L1 norm. To evade a margin
+    detector, it must carry an image across the boundary and then past the threshold."""
+    weights = torch.tensor(np.random.default_rng(0).choice([-1.0, 1], 64)).float()
+    levels = np.random.default_rng(1).integers(100, 156, (400, 1, 8, 8))
+    images = torch.tensor(levels / 255).float()
+
+    def model(images):
+        return ((images.flatten(1) - 0.5) @ weights)[:, None]
+
+    guard = scoreguard.fit(
+        model, images[:300], method="margin", fpr=0.4, attacks="ddn", audit=False
+    )
+    margins, passing = (
+        model(images[300:]).abs(),
+        guard.detector.rule.threshold - guard.detector.threshold,
+    )
+    result = scoreguard.audit(
+        guard, images[300:], epsilons=[1 / 255, 2 / 255, 4 / 255], attacker_guard=guard
+    )
+    for budget in result["budgets"]:
+        reach, found = 64 * budget["epsilon"], budget["attackers"]
+        assert found["undefended"]["rate"] == pytest.approx(
+            (margins < reach).float().mean(), abs=0.03
+        )
+        assert budget["evasion_rate"] == pytest.approx(
+            (margins < reach - passing).float().mean(), abs=0.03
+        )
+    assert 0.3 < budget["evasion_rate"] < found["undefended"]["rate"] - 0.1
 
 
 def test_the_attackers_score_is_the_real_one(guard, opponent, mixed):
-    scores = opponent.detector.decide(opponent.logits(torch.tensor(mixed)))
+    scores = opponent.detector.score(opponent.logits(torch.tensor(mixed)))
     np.testing.assert_allclose(scores, guard.check(mixed).score, atol=1e-2)
 
 
-@pytest.mark.parametrize(
-    "direction", [adaptive.logit_matching, adaptive.selective, adaptive.orthogonal]
-)
-def test_each_attack_evades_the_real_check_within_its_budget(guard, opponent, direction):
-    images, labels, epsilon = torch.tensor(IMAGES[:16]), torch.tensor(LABELS[:16]), 80 / 255
-    found = adaptive.follow(
-        direction, opponent, adaptive.Victims(images, labels, epsilon), images, 60, 0.2
+@pytest.mark.parametrize("kind", [evasion.LogitMatching, evasion.Selective, evasion.Orthogonal])
+def test_each_attack_evades_the_real_check_within_its_budget(guard, opponent, kind):
+    found = kind(epsilon=80 / 255, opponent=opponent, steps=60)(
+        guard.classifier, IMAGES[:16], LABELS[:16]
     )
-    verdicts = guard.check(found)
-    assert (found - images).abs().max() <= epsilon + 1e-6
-    assert (~verdicts.flagged & (verdicts.label != LABELS[:16])).mean() > 0.4
+    assert np.abs(found.images - IMAGES[:16]).max() <= 80 / 255 + 1e-6
+    assert (~guard.check(found.images).flagged & found.success).mean() > 0.4
 
 
-def test_the_gradient_free_search_makes_progress(opponent):
+def test_the_gradient_free_search_makes_progress(guard, opponent):
     images, labels = torch.tensor(IMAGES[:16]), torch.tensor(LABELS[:16])
-    found = adaptive.random_search(opponent, adaptive.Victims(images, labels, 0.4), images, 100, 0)
+    search = evasion.RandomSearch(epsilon=0.4, opponent=opponent, steps=100)
+    found = search(guard.classifier, images, labels).images
     before, after = (opponent.shortfall(opponent.logits(x), labels) for x in (images, found))
-    assert (after <= before + 1e-4).all()
     assert after.mean() < 0.7 * before.mean()

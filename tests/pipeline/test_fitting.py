@@ -7,8 +7,9 @@ import torch
 
 import scoreguard
 from scoreguard import attacks
-from scoreguard.detection.table import ScoreTable
+from scoreguard.detection.svm import Tuning
 from scoreguard.errors import InputError
+from scoreguard.scores.table import ScoreTable
 
 IMAGES, LABELS = material.digits()
 QUICK = {"attacks": "fgsm", "views": 0, "audit": False}
@@ -44,7 +45,7 @@ def test_failed_attacks_are_reported_and_left_out_of_fitting(run, guard):
     rows = table.attack == "fgsm-weak"
     reported = json.loads((run / "metrics.json").read_text())["attacks"]["fgsm-weak"]["yield"]
     assert 0.3 < reported["rate"] == table.success[rows].mean() < 0.7
-    refitted = scoreguard.Detector.from_table(table[table.success], "views", 0.05, 0)
+    refitted = scoreguard.Detector.from_table(table[table.success], "views", 0.05, Tuning())
     np.testing.assert_allclose(refitted.calibration, guard.detector.calibration, atol=1e-4)
 
 
@@ -116,10 +117,25 @@ def test_evaluate_leaves_out_what_the_detector_was_made_from(guard, run):
     assert metrics["methods"]["views"]["detection_rate"]["rate"] > 0.9
 
 
-def test_calibrate_sets_the_rate_and_keeps_the_scores(guard):
-    renewed = guard.calibrate(IMAGES[600:999], fpr=0.2)
-    assert renewed.check(IMAGES[600:999]).flagged.mean() == pytest.approx(0.2, abs=0.005)
+def test_calibrating_restores_the_rate_on_other_images_from_a_new_camera(guard):
+    grainy = (IMAGES[600:] + np.random.default_rng(0).normal(0, 0.08, IMAGES[600:].shape)).clip(
+        0, 1
+    )
+    assert guard.check(grainy[250:], fpr=0.1).flagged.mean() > 0.25
+    renewed = guard.calibrate(grainy[:250], fpr=0.1)
+    assert renewed.check(grainy[250:]).flagged.mean() == pytest.approx(0.1, abs=0.055)
     np.testing.assert_array_equal(renewed.check(IMAGES[:9]).score, guard.check(IMAGES[:9]).score)
+
+
+def test_folders_named_by_number_stay_numbers_beyond_ten_classes(tmp_path):
+    network = torch.nn.Sequential(material.network(), torch.nn.ConstantPad1d((2, 0), -9.0))
+    names = [f"{label + 2}/{i}.png" for i, label in enumerate(LABELS[:200])]
+    for part in (slice(100), slice(100, 200)):
+        folder = tmp_path / str(part.stop)
+        material.write_pngs(folder, IMAGES[part], names[part])
+        material.write_pngs(folder, IMAGES[part.stop + 200 :][:2], ["0/a.png", "1/b.png"])
+    guard = scoreguard.fit(network, tmp_path / "100", **QUICK)
+    assert scoreguard.evaluate(guard, tmp_path / "200", attacks="fgsm")["model"]["accuracy"] > 0.9
 
 
 def test_a_bad_image_is_flagged_and_spares_the_others(guard):

@@ -76,7 +76,7 @@ def test_a_failed_or_refused_attack_leaves_the_earlier_run(tmp_path, monkeypatch
     before = contents(tmp_path)
     with pytest.raises(OutputError, match="is an input"):
         attack(tmp_path, tmp_path)
-    monkeypatch.setattr("scoreguard.pipeline.attacking.encode", lambda _: 1 / 0)
+    monkeypatch.setattr("scoreguard.generation.attacked_files.encode", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         attack(np.flip(IMAGES[:5], 0), tmp_path)
     assert contents(tmp_path) == before

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import scoreguard
-from scoreguard.detection.sides import rare_classes
-from scoreguard.detection.table import ScoreTable
+from scoreguard.scores.sides import rare_classes
+from scoreguard.scores.table import ScoreTable
 
 IMAGES, LABELS = material.digits()
 IS_EIGHT = (LABELS == 8).astype(int)

@@ -1,7 +1,4 @@
-"""Adversarial attacks, each written from its paper, over one shared driver.
-
-result = attacks.BIM(epsilon=0.25, steps=100)(model, images, labels)
-"""
+"""Adversarial attacks, each written from its paper, over one shared driver."""
 
 from scoreguard.attacks.base import Attack, FixedBudgetAttack
 from scoreguard.attacks.boundary import Boundary
@@ -9,6 +6,7 @@ from scoreguard.attacks.carlini_wagner import CarliniWagner
 from scoreguard.attacks.ddn import DDN
 from scoreguard.attacks.driver import AttackResult
 from scoreguard.attacks.fgsm import FGSM
+from scoreguard.attacks.foreign import Foreign
 from scoreguard.attacks.hop_skip_jump import HopSkipJump
 from scoreguard.attacks.projected import BIM, PGD
 from scoreguard.attacks.tuning import tune_carlini_wagner, tune_epsilon
@@ -23,6 +21,7 @@ __all__ = [
     "Boundary",
     "CarliniWagner",
     "FixedBudgetAttack",
+    "Foreign",
     "HopSkipJump",
     "tune_carlini_wagner",
     "tune_epsilon",

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -13,11 +13,24 @@ from scoreguard.attacks import driver
 from scoreguard.attacks.geometry import LEVELS, each, round_within_ball, round_within_box, rounded
 from scoreguard.attacks.target import Search, Target
 from scoreguard.errors import InputError
+from scoreguard.plugins import code_digest
+from scoreguard.records import Scalars
+
+COUNTS = ("steps", "rounds", "samples")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(ABC):
-    """An untargeted attack's settings. Call it with a model and images to run it."""
+    """An untargeted attack's settings. Call it with a model and images to run it.
+
+    A subclass writes `start`. The driver batches the images, rounds the results and rechecks them.
+
+    >>> class Darken(attacks.Attack):
+    ...     def start(self, target, search):
+    ...         return search.finished(0.9 * search.originals, queries=0)
+    >>> Darken()(model, images[:3]).success
+    array([False, False, False])
+    """
 
     quantize: bool = True
     """Return 8-bit images, which stay adversarial when saved. Otherwise floating point."""
@@ -28,11 +41,14 @@ class Attack(ABC):
     """The norm that the attack bounds or minimises."""
     needs_gradients: ClassVar[bool] = True
 
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name in ("quantize", "seed", "random_start") or value is None:
+        for name in (*COUNTS, "epsilon", "relative_step", "step_size", "confidence"):
+            if (value := vars(self).get(name)) is None:
                 continue
-            if name in ("steps", "rounds", "samples") and not isinstance(value, Integral):
+            if name in COUNTS and not isinstance(value, Integral):
                 raise InputError(f"{self.name}: {name} must be a whole number, not {value}")
             if not (0 < value < math.inf or (name == "confidence" and value == 0)):
                 raise InputError(f"{self.name}: {name} must be positive, not {value}")
@@ -43,9 +59,15 @@ class Attack(ABC):
         """Attack `images`. Without `labels`, the model's own predictions stand in."""
         return driver.attack_images(self, model, images, labels, show=progress)
 
-    def settings(self) -> dict[str, Any]:
-        plain = {k: v.item() if hasattr(v, "item") else v for k, v in asdict(self).items()}
-        return {"attack": self.name, **plain}
+    def settings(self) -> Scalars:
+        plain = {k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in vars(self).items()}
+        simple = {k: v for k, v in plain.items() if isinstance(v, str | int | float | None)}
+        return {"attack": self.name, **simple}
+
+    def identity(self) -> str:
+        """Changes with the settings and with a user's code, so that no stale shard is resumed."""
+        is_ours = type(self).__module__.startswith("scoreguard.")
+        return f"{self.settings()} {'' if is_ours else code_digest(self)}"
 
     @property
     def budget(self) -> float:
@@ -61,12 +83,21 @@ class Attack(ABC):
 
     def finish(self, target: Target, search: Search) -> Tensor:
         """`search.best` as it is handed back: on the 8-bit grid, if `quantize` is set."""
-        return search.best
+        return within_budget(search, self.order, self.budget) if self.quantize else search.best
 
 
 @dataclass(frozen=True, kw_only=True)
 class FixedBudgetAttack(Attack):
-    """Does what it can within a distance `epsilon` of each image, on the [0, 1] scale."""
+    """Does what it can within a distance `epsilon` of each image, on the [0, 1] scale.
+
+    >>> @dataclass(frozen=True, kw_only=True)
+    ... class Noise(attacks.FixedBudgetAttack):
+    ...     order = float("inf")
+    ...     def start(self, target, search):
+    ...         return search.finished(search.originals + target.noise(search), queries=0)
+    >>> round(255 * float(Noise(epsilon=4 / 255)(model, images[:3]).norm.max()))
+    4
+    """
 
     epsilon: float
 
@@ -86,43 +117,41 @@ class FixedBudgetAttack(Attack):
     def budget(self) -> float:
         return self.epsilon
 
-    def finish(self, target: Target, search: Search) -> Tensor:
-        if not self.quantize:
-            return search.best
-        if self.order == math.inf:
-            return round_within_box(search.best, search.originals, self.epsilon)
-        return round_within_ball(search.best, search.originals, self.epsilon)
-
 
 @dataclass(frozen=True, kw_only=True)
 class MinimisingAttack(Attack):
     """Looks for the closest adversarial image in L2. Where it fails, the original comes back."""
 
-    def required_margin(self) -> float:
-        return 0.0
-
     def finish(self, target: Target, search: Search) -> Tensor:
-        return self.stretched(target, search) if self.quantize else search.best
+        return stretched(target, search, 0, quantize=True) if self.quantize else search.best
 
-    def stretched(self, target: Target, search: Search) -> Tensor:
-        """Rounding undoes most minimal perturbations, so stretch each until it just survives."""
-        change = search.best - search.originals
-        best = search.originals.clone()
-        low = torch.full_like(search.labels, 0.9 if self.quantize else 0.99, dtype=torch.float32)
-        high = torch.full_like(low, torch.inf)
-        stretch = torch.ones_like(low)
-        rows = change.flatten(1).any(dim=1).nonzero()[:, 0]
-        for attempt in range(16):
-            if not len(rows):
-                break
-            trial = search.originals[rows] + each(stretch[rows]) * change[rows]
-            trial = rounded(trial) if self.quantize else trial.clamp(0, 1)
-            works = target.is_adversarial(trial, search.labels[rows], self.required_margin())
-            search.queries[rows] += 1
-            best[rows[works]] = trial[works]
-            high[rows[works]], low[rows[~works]] = stretch[rows[works]], stretch[rows[~works]]
-            stretch = torch.where(
-                high.isinf(), low * (1 + 0.02 * 2 ** min(attempt, 6)), (low + high) / 2
-            )
-            rows = rows[high[rows] > 1.015 * low[rows]]
-        return best
+
+def within_budget(search: Search, order: float, budget: float) -> Tensor:
+    if budget == math.inf or order not in (2, math.inf):
+        return rounded(search.best)
+    rounding = round_within_box if order == math.inf else round_within_ball
+    return rounding(search.best, search.originals, budget)
+
+
+def stretched(target: Target, search: Search, confidence: float, quantize: bool) -> Tensor:
+    """Rounding undoes most minimal perturbations, so stretch each until it just survives."""
+    change = search.best - search.originals
+    best = search.originals.clone()
+    low = torch.full_like(search.labels, 0.9 if quantize else 0.99, dtype=torch.float32)
+    high = torch.full_like(low, torch.inf)
+    stretch = torch.ones_like(low)
+    rows = change.flatten(1).any(dim=1).nonzero()[:, 0]
+    for attempt in range(16):
+        if not len(rows):
+            break
+        trial = search.originals[rows] + each(stretch[rows]) * change[rows]
+        trial = rounded(trial) if quantize else trial.clamp(0, 1)
+        works = target.is_adversarial(trial, search.labels[rows], confidence)
+        search.queries[rows] += 1
+        best[rows[works]] = trial[works]
+        high[rows[works]], low[rows[~works]] = stretch[rows[works]], stretch[rows[~works]]
+        stretch = torch.where(
+            high.isinf(), low * (1 + 0.02 * 2 ** min(attempt, 6)), (low + high) / 2
+        )
+        rows = rows[high[rows] > 1.015 * low[rows]]
+    return best

@@ -29,6 +29,9 @@ class Boundary(MinimisingAttack):
     Gaussian step on the sphere around the original, then a step towards it. Both sizes adapt
     after every proposal. The second is tied to the square of the first, which is the best ratio
     on a locally flat boundary, so no query is spent on testing the spherical step alone.
+
+    >>> attacks.Boundary(steps=100)(model, images[:3]).success
+    array([ True,  True,  True])
     """
 
     steps: int = 5000

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scoreguard.attacks.approach import approach
-from scoreguard.attacks.base import MinimisingAttack
+from scoreguard.attacks.base import MinimisingAttack, stretched
 from scoreguard.attacks.geometry import each, length
 from scoreguard.attacks.target import Search, Target, margin
 
@@ -43,6 +43,9 @@ class CarliniWagner(MinimisingAttack):
     Carlini and Wagner, "Towards Evaluating the Robustness of Neural Networks", 2017. Three things
     save model calls: c and the step size start from an estimate of each image's distance, each
     round continues from the last, and an image stops when a round no longer brings it closer.
+
+    >>> attacks.CarliniWagner(confidence=2)(model, images[:3]).success
+    array([ True,  True,  True])
     """
 
     confidence: float = 0.0
@@ -55,9 +58,6 @@ class CarliniWagner(MinimisingAttack):
     """A multiple of the step size that suits the image's estimated distance."""
 
     name = "cw"
-
-    def required_margin(self) -> float:
-        return self.confidence
 
     def start(self, target: Target, search: Search) -> _State:
         logits, gradient = target.runner.gradient(
@@ -110,7 +110,7 @@ class CarliniWagner(MinimisingAttack):
 
     def finish(self, target: Target, search: Search) -> Tensor:
         # The search may have run in reduced precision, which misplaces the boundary a little.
-        return self.stretched(target, search)
+        return stretched(target, search, self.confidence, self.quantize)
 
     @staticmethod
     def _adam(state: _State, gradient: Tensor, rate: Tensor) -> None:

@@ -19,6 +19,9 @@ class DDN(MinimisingAttack):
     Rony et al., "Decoupling Direction and Norm for Efficient Gradient-Based L2 Adversarial
     Attacks and Defenses", 2019. The first radius is an estimate for each image, and the
     radius changes quickly at first, so that few steps suffice on any size of image.
+
+    >>> attacks.DDN(steps=12)(model, images[:3]).success
+    array([ True,  True,  True])
     """
 
     steps: int = 100
@@ -54,8 +57,7 @@ class DDN(MinimisingAttack):
             growth = torch.where(best_distance.isinf(), 1.3, 1 + gamma)
             radius = (radius * torch.where(adversarial, 1 - gamma, growth)).clamp_min(smallest)
         self._pull_back(target, search, best_change)
-        search.queries, search.done = search.queries + self.steps + 1, ~search.done
-        return search
+        return search.finished(search.best, self.steps + 1)
 
     def _pull_back(self, target: Target, search: Search, change: Tensor) -> None:
         """Few steps may leave an image well past the boundary, so bisect towards its original."""

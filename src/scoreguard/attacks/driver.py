@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -11,24 +11,41 @@ from torch import Tensor
 
 from scoreguard.attacks.geometry import each, length
 from scoreguard.attacks.target import Search, Target
-from scoreguard.data.labels import class_indices
-from scoreguard.data.sources import open_images
 from scoreguard.errors import UnreadableImageError
+from scoreguard.images.labels import class_indices
+from scoreguard.images.sources import open_images
 from scoreguard.models.classifier import as_classifier
 from scoreguard.models.context import is_out_of_memory, neutral
 from scoreguard.models.runner import Runner
 from scoreguard.terminal import progress
 
-if TYPE_CHECKING:
-    from scoreguard.attacks.base import Attack
-
 # Asking a GPU which images have finished stalls it, so that is done only this often.
 _STEPS_BETWEEN_GPU_CHECKS = 8
 
 
+class Driven(Protocol):
+    """What the driver needs of an `Attack`."""
+
+    name: ClassVar[str]
+    order: ClassVar[float]
+
+    @property
+    def seed(self) -> int: ...
+    @property
+    def budget(self) -> float: ...
+    def start(self, target: Target, search: Search) -> Search: ...
+    def step(self, target: Target, search: Any) -> None: ...
+    def finish(self, target: Target, search: Search) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class AttackResult:
-    """One row per image: tensors if the images came as a tensor, and NumPy arrays otherwise."""
+    """One row per image: tensors if the images came as a tensor, and NumPy arrays otherwise.
+
+    >>> result = attacks.FGSM(epsilon=8 / 255)(model, images[:3])
+    >>> result.images.shape, result.queries
+    ((3, 1, 16, 16), array([2, 2, 2]))
+    """
 
     images: Any
     """Float32 in [0, 1], shaped (images, channels, height, width)."""
@@ -49,6 +66,8 @@ class Sample:
     images: Tensor
     labels: Tensor
     logits: Tensor
+    starts: Tensor | None = None
+    """Where an attack that goes on from another finds its first `best`."""
 
     @staticmethod
     def of(runner: Runner, images: Tensor, labels: Tensor) -> "Sample":
@@ -57,15 +76,15 @@ class Sample:
     @staticmethod
     def read(model: Any, images: Any, labels: Any) -> "Sample":
         classifier = as_classifier(model)
-        source = open_images(images, labels, channels=classifier.loaded.channels)
-        runner = classifier.runner_for(source)
-        batch = source.read(range(len(source)), runner.frame)
+        opened = open_images(images, labels, channels=classifier.inputs.channels)
+        runner = classifier.runner_for(opened)
+        batch = opened.read(range(len(opened)), runner.frame)
         for index, error in enumerate(batch.errors):
             if error:
-                raise UnreadableImageError(f"image {source.name(index)}: {error}")
+                raise UnreadableImageError(f"image {opened.name(index)}: {error}")
         pixels = torch.from_numpy(batch.pixels)
         logits = _scores(runner, pixels)
-        names = source.class_names, classifier.class_names(runner.classes)
+        names = opened.class_names, classifier.class_names(runner.classes)
         indices = class_indices(batch.labels, logits.argmax(dim=1).numpy(), runner.classes, *names)
         return Sample(runner, pixels, torch.from_numpy(indices), logits)
 
@@ -82,9 +101,7 @@ class Sample:
 
 
 @neutral()
-def attack_images(
-    attack: "Attack", model: Any, images: Any, labels: Any, show: bool
-) -> AttackResult:
+def attack_images(attack: Driven, model: Any, images: Any, labels: Any, show: bool) -> AttackResult:
     sample = Sample.read(model, images, labels)
     with progress(attack.name, len(sample.images), show=show) as advance:
         parts = vars(run(attack, sample, advance)).values()
@@ -94,7 +111,7 @@ def attack_images(
 
 
 def run(
-    attack: "Attack", sample: Sample, advance: Callable[[int], Any] = lambda _: None
+    attack: Driven, sample: Sample, advance: Callable[[int], Any] = lambda _: None
 ) -> AttackResult:
     """Attack a sample. The result holds tensors on the CPU."""
     runner, target, count = sample.runner, sample.target(), len(sample.images)
@@ -116,7 +133,7 @@ def run(
         search = Search.begin(sample.images[part], sample.labels[part], attack.seed, runner.device)
         search.best = result.images[part].to(runner.device)
         images = attack.finish(target, search)
-        logits = runner.scores(images)
+        logits = runner.logits(images)
         norm = length(images - search.originals, attack.order)
         is_within = norm <= attack.budget * 1.001 + 1e-6
         success = target.misled(logits, search.labels, safety=1) & is_within
@@ -129,7 +146,7 @@ def run(
 
 
 def _search_all(
-    attack: "Attack",
+    attack: Driven,
     target: Target,
     sample: Sample,
     waiting: deque[int],
@@ -151,6 +168,8 @@ def _search_all(
                 blank = Search.begin(
                     sample.images[new], sample.labels[new], attack.seed, runner.device
                 )
+                if sample.starts is not None:
+                    blank.best = sample.starts[new].to(runner.device)
                 started = attack.start(target, blank)
                 active = started if active is None else active.join(started)
             else:
@@ -172,7 +191,7 @@ def _search_all(
             active, rows = active.select(~active.done), rows[~done]
 
 
-def _advance(attack: "Attack", target: Target, search: Any, steps: int) -> None:
+def _advance(attack: Driven, target: Target, search: Any, steps: int) -> None:
     attack.step(target, search)
     for _ in range(steps - 1):
         # An image that finished between two checks keeps the result that it had then.
@@ -185,4 +204,4 @@ def _advance(attack: "Attack", target: Target, search: Any, steps: int) -> None:
 
 def _scores(runner: Runner, images: Tensor) -> Tensor:
     parts = images.split(runner.batch_size)
-    return torch.cat([runner.scores(part.to(runner.device)).cpu() for part in parts])
+    return torch.cat([runner.logits(part.to(runner.device)).cpu() for part in parts])

@@ -14,6 +14,9 @@ class FGSM(FixedBudgetAttack):
     """One step of `epsilon` along the sign of the cross-entropy's gradient.
 
     Goodfellow, Shlens and Szegedy, "Explaining and Harnessing Adversarial Examples", 2015.
+
+    >>> attacks.FGSM(epsilon=0.4)(model, images[:3]).success
+    array([ True,  True,  True])
     """
 
     epsilon: float = 8 / 255
@@ -23,9 +26,7 @@ class FGSM(FixedBudgetAttack):
 
     def start(self, target: Target, search: Search) -> Search:
         _, gradient = target.ascent(search.originals, search.labels)
-        search.best = self.stepped(search.originals, gradient)
-        search.queries, search.done = search.queries + 1, ~search.done
-        return search
+        return search.finished(self.stepped(search.originals, gradient), 1)
 
     def stepped(self, originals: Tensor, gradient: Tensor) -> Tensor:
         return (originals + self.epsilon * gradient.sign()).clamp(0, 1)

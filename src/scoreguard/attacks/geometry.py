@@ -15,7 +15,9 @@ def length(vectors: Tensor, order: float = 2) -> Tensor:
     if order == 2:
         return torch.linalg.vector_norm(vectors.flatten(1), dim=1)
     sizes = vectors.abs().flatten(1)
-    return sizes.sum(dim=1) if order == 1 else sizes.amax(dim=1)
+    if order == torch.inf:
+        return sizes.amax(dim=1)
+    return (sizes if order == 1 else (sizes > 1e-6).to(sizes)).sum(dim=1)
 
 
 def unit(vectors: Tensor) -> Tensor:

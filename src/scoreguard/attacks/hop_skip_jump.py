@@ -20,6 +20,9 @@ class HopSkipJump(MinimisingAttack):
     """Estimate the boundary's normal from labels alone, step along it, and bisect back.
 
     Chen, Jordan and Wainwright, "HopSkipJumpAttack: A Query-Efficient Decision-Based Attack", 2020.
+
+    >>> attacks.HopSkipJump(steps=3)(model, images[:3]).success
+    array([ True,  True,  True])
     """
 
     steps: int = 40
@@ -42,8 +45,7 @@ class HopSkipJump(MinimisingAttack):
             current = bisect(target, search, beyond, depth)
             closer = length(current - search.originals) < length(search.best - search.originals)
             search.best = current.where(each(closer), search.best)
-        search.done = torch.ones_like(search.done)
-        return search
+        return search.finished(search.best, 0)
 
     @staticmethod
     def _normal(

@@ -30,9 +30,7 @@ class _Projected(FixedBudgetAttack):
             _, gradient = target.ascent(images, search.labels, rough=True)
             change = (images - originals).add_(self._steepest(gradient), alpha=step)
             images = self._project(change).add_(originals).clamp_(0, 1)
-        search.best = images
-        search.queries, search.done = search.queries + self.steps, ~search.done
-        return search
+        return search.finished(images, self.steps)
 
     @abstractmethod
     def _point_in_unit_ball(self, target: Target, search: Search) -> Tensor: ...
@@ -50,6 +48,9 @@ class BIM(_Projected):
 
     Kurakin, Goodfellow and Bengio, "Adversarial Examples in the Physical World", 2017. The
     defaults are those of Uelwer, Michels and De Candido.
+
+    >>> bool(attacks.BIM(epsilon=0.25, steps=10)(model, images[:3]).norm.max() <= 0.25)
+    True
     """
 
     epsilon: float = 0.5
@@ -74,6 +75,9 @@ class PGD(_Projected):
     """Signed steps in an L-infinity box of radius `epsilon`, by default of 2.5 epsilon in all.
 
     Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks", 2018.
+
+    >>> attacks.PGD(epsilon=0.3, steps=10)(model, images[:3]).success
+    array([ True,  True,  True])
     """
 
     epsilon: float = 8 / 255

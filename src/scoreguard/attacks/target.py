@@ -37,6 +37,15 @@ class Search:
         zeros = torch.zeros_like(labels)
         return Search(originals, labels, originals, zeros, zeros.bool(), stream)
 
+    def finished(self, best: Tensor, queries: int) -> Self:
+        """The search with every image done, after so many more model calls for each."""
+        self.best, self.queries, self.done = (
+            best,
+            self.queries + queries,
+            torch.ones_like(self.done),
+        )
+        return self
+
     def select(self, rows: Tensor) -> Self:
         return type(self)(**{name: value[rows] for name, value in vars(self).items()})
 
@@ -78,7 +87,7 @@ class Target:
         return margin(logits, labels) > confidence + safety * rounding
 
     def is_adversarial(self, images: Tensor, labels: Tensor, confidence: float = 0) -> Tensor:
-        return self.misled(self.runner.scores(images), labels, confidence)
+        return self.misled(self.runner.logits(images), labels, confidence)
 
     def ascent(
         self, images: Tensor, labels: Tensor, *, rough: bool = False

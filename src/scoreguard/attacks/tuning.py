@@ -30,6 +30,10 @@ def tune_epsilon(
     """`attack` with the epsilon at which it fools about `success` of the correct images.
 
     An 8-bit L-infinity attack moves in whole levels, and gets the level that comes closest.
+
+    >>> attack = attacks.tune_epsilon(attacks.FGSM(), model, images[:100], success=0.5)
+    >>> round(float(attack(model, images[:100]).success.mean()), 1)
+    0.5
     """
     return epsilon_for(attack, Sample.read(model, images, labels), success)
 
@@ -38,7 +42,11 @@ def tune_epsilon(
 def tune_carlini_wagner(
     attack: CarliniWagner, model: Any, images: Any, labels: Any = None
 ) -> CarliniWagner:
-    """`attack` with its steps and step size raised, where needed, until no image resists."""
+    """`attack` with its steps and step size raised, where needed, until no image resists.
+
+    >>> attacks.tune_carlini_wagner(attacks.CarliniWagner(), model, images[:8]).steps
+    12
+    """
     return settings_for(attack, Sample.read(model, images, labels))
 
 
@@ -142,7 +150,7 @@ def _trial(attack: FixedBudgetAttack, sample: Sample) -> tuple[Tensor, Fools]:
     dual_order = 1 if attack.order == math.inf else 2
 
     def fools(candidate: FixedBudgetAttack, rows: Tensor) -> Tensor:
-        if not isinstance(candidate, FGSM):
+        if type(candidate) is not FGSM:
             return _falls(candidate, sample.select(rows))
 
         def step(batch: slice) -> Tensor:  # FGSM's gradient is the same for every epsilon.

@@ -1,6 +1,7 @@
 """Commands that put a detector into service: export and serve."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,36 +12,26 @@ from scoreguard.cli.output import say
 
 
 def export(
-    detector: o.DetectorFile,
+    saved: o.Saved,
     out: Annotated[Path, Option(help="The .onnx file to write.")],
-    model: o.Model = None,
-    weights: o.Weights = None,
-    preprocess: o.Preprocess = None,
-    fpr: o.NewRate = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Write the model and its detector as one ONNX graph; without --model, the detector alone."""
-    from scoreguard import Detector, deploy
+    from scoreguard import deploy
     from scoreguard.files import refuse_inputs
 
-    refuse_inputs([out], [detector])
-    source = (
-        o.guard(detector, model, weights, "cpu", preprocess, fpr)
-        if model
-        else Detector.load(detector).with_fpr(fpr)
-    )
+    refuse_inputs([out], [saved.path])
+    source = replace(saved, device="cpu").guard() if saved.model else saved.detector()
     deploy.export(source, out, overwrite=overwrite)
     say(f"Exported, and verified against check: {out}")
 
 
 def serve(
-    detector: o.DetectorFile,
-    model: o.Model = None,
+    saved: o.Saved,
     host: Annotated[
         str, Option(help="Any but loopback needs a token in SCOREGUARD_TOKEN.")
     ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = 8000,
-    fpr: o.NewRate = None,
     max_queue: Annotated[int, Option(min=1, help="Requests in progress; more get 503.")] = 256,
     max_body_mb: Annotated[float, Option(min=0.001, help="Larger requests get 413.")] = 64,
     max_batch: Annotated[int | None, Option(min=1, help="Images checked together.")] = None,
@@ -48,15 +39,12 @@ def serve(
         float,
         Option(min=0.001, help="Of one picture, or twice that for JPEG; ten times that a request."),
     ] = 26,
-    weights: o.Weights = None,
-    preprocess: o.Preprocess = None,
-    device: o.Device = None,
 ) -> None:
     """Serve verdicts over HTTP: /check, the Open Inference Protocol and /metrics."""
     from scoreguard import deploy
 
     deploy.serve(
-        o.guard(detector, model, weights, device, preprocess, fpr),
+        saved.guard(),
         host=host,
         port=port,
         token=os.environ.get("SCOREGUARD_TOKEN") or None,

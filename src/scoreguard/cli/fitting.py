@@ -1,8 +1,9 @@
 """Commands that make a detector: demo, fit and calibrate."""
 
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -27,92 +28,52 @@ def demo(
 
 
 def fit(
-    out: o.Folder,
-    model: o.Model = None,
-    data: o.Data = None,
+    new: o.NewModel,
+    run: o.Run,
     limit: o.Limit = None,
-    method: Literal["views", "paper", "margin"] = "views",
-    views: Annotated[str, Option(help="The most views to choose, or a list of their names.")] = "4",
+    method: Annotated[str, Option(help="views, paper, margin or feature-squeezing.")] = "views",
+    views: Annotated[str, Option(help="How many to choose, or names and file.py:function.")] = "4",
     attacks: o.Attacks = None,
     adversarial: o.Adversarial = None,
     scores: o.Scores = None,
     fpr: Annotated[float, Option(help="The share of clean images that may be flagged.")] = 0.05,
-    seed: o.Seed = 0,
-    labels: o.Labels = True,
     audit: Annotated[bool, Option(help="Put a short audit in the report.")] = True,
-    weights: o.Weights = None,
-    preprocess: o.Preprocess = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    size: o.Size = None,
-    class_names: o.ClassNames = None,
-    device: o.Device = None,
     ray: o.Ray = None,
-    overwrite: o.Overwrite = False,
 ) -> None:
     """Fit and calibrate a detector, and write it with its report. The same command resumes."""
     import scoreguard
 
-    shared: dict[str, Any] = {
-        "method": method,
-        "fpr": fpr,
-        "seed": seed,
-        "out": out,
-        "overwrite": overwrite,
-    }
+    on_images: Any = {"limit": limit, "attacks": attacks, "ray": ray}
+    keywords = {"method": method, "fpr": fpr, "adversarial": adversarial, **run.keywords}
     if scores:
-        o.refuse_with_scores(
-            model=model, preprocess=preprocess, data=data, limit=limit, attacks=attacks, ray=ray
-        )
-        print_summary(scoreguard.fit_scores(scores, adversarial, **shared)[1], out)
-        return
-    o.required(data, "--data (or --scores)")
-    guard = scoreguard.fit(
-        o.classifier(model, weights, device, preprocess, mean, std, size, class_names),
-        data,
-        views=views,
-        attacks=attacks,
-        adversarial=adversarial,
-        limit=limit,
-        use_labels=labels,
-        audit=audit,
-        ray=ray,
-        **shared,
-    )
-    print_summary(guard.metrics, out)
+        o.refuse_with_scores(model=new.model, preprocess=new.preprocess, data=run.data, **on_images)
+        del keywords["use_labels"]
+        return print_summary(scoreguard.fit_scores(scores, **keywords)[1], run.out)
+    data = o.required(run.data, "--data (or --scores)")
+    guard = scoreguard.fit(new.described(), data, views=views, audit=audit, **on_images, **keywords)
+    return print_summary(guard.metrics, run.out)
 
 
 def calibrate(
-    detector: o.DetectorFile,
+    saved: o.Saved,
     out: Annotated[Path, Option(help="The new detector file.")],
-    model: o.Model = None,
     data: o.Data = None,
     scores: o.Scores = None,
-    fpr: o.NewRate = None,
     limit: o.Limit = None,
-    weights: o.Weights = None,
-    preprocess: o.Preprocess = None,
-    device: o.Device = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Set a new threshold from fresh clean images. No attack runs."""
-    from scoreguard.detection.detector import Detector
     from scoreguard.files import refuse_existing, refuse_inputs
 
-    refuse_inputs([out], [detector, scores, data, model, weights])
+    refuse_inputs([out], [saved.path, scores, data, saved.model, saved.weights])
     refuse_existing(out, overwrite=overwrite)
+    old = replace(saved, fpr=None)  # The new rate may need the new images.
     if scores:
-        o.refuse_with_scores(model=model, preprocess=preprocess, data=data, limit=limit)
-        renewed = Detector.load(detector).calibrate(scores, fpr)
+        o.refuse_with_scores(model=saved.model, preprocess=saved.preprocess, data=data, limit=limit)
+        renewed = old.detector().calibrate(scores, saved.fpr)
     else:
         o.required(data, "--data (or --scores)")
-        renewed = (
-            o.guard(detector, model, weights, device, preprocess)
-            .calibrate(data, fpr, limit=limit)
-            .detector
-        )
+        renewed = old.guard().calibrate(data, saved.fpr, limit=limit).detector
     renewed.save(out, overwrite=overwrite)
-    say(
-        f"Calibrated on {len(renewed.calibration)} images "
-        f"for {100 * renewed.fpr:g}% false alarms: {out}"
-    )
+    count = len(renewed.calibration)
+    say(f"Calibrated on {count} images for {100 * renewed.fpr:g}% false alarms: {out}")

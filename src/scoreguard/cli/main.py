@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from scoreguard import __version__
-from scoreguard.cli import checking, deploying, fitting, measuring
+from scoreguard.cli import checking, deploying, fitting, measuring, options
 from scoreguard.errors import ScoreguardError, describe
 from scoreguard.terminal import notify
 
@@ -24,7 +24,7 @@ for command in (
     deploying.serve,
     measuring.reproduce,
 ):
-    app.command()(command)
+    app.command()(options.spread(command))
 
 
 @app.callback(invoke_without_command=True)

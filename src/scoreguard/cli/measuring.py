@@ -7,119 +7,60 @@ from typer import Option
 
 from scoreguard.cli import options as o
 from scoreguard.cli.output import print_summary, say
+from scoreguard.records import from_json
 
 
 def attack(
-    out: o.Folder,
-    model: o.Model = None,
-    data: o.Data = None,
+    new: o.NewModel,
+    run: o.Run,
     attack: Annotated[
-        str,
-        Option(
-            help="fgsm, bim, pgd, cw, ddn, boundary or hsj, with settings as in pgd:4/255:steps=10."
-        ),
+        str, Option(help="fgsm, bim, pgd:4/255:steps=10, cw, ddn, boundary, hsj or file.py:attack.")
     ] = "pgd",
-    epsilon: Annotated[
-        str | None, Option(help="The budget of fgsm, bim or pgd, such as 8/255.")
-    ] = None,
+    epsilon: Annotated[str | None, Option(help="The attack's budget, such as 8/255.")] = None,
     limit: o.Limit = None,
-    seed: o.Seed = 0,
-    labels: o.Labels = True,
-    weights: o.Weights = None,
-    preprocess: o.Preprocess = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    size: o.Size = None,
-    class_names: o.ClassNames = None,
-    device: o.Device = None,
-    overwrite: o.Overwrite = False,
 ) -> None:
     """Write attacked images as PNG files that still fool the model when read back."""
-    import scoreguard
+    from scoreguard import write_attacked
 
-    o.required(data, "--data")
-    records = scoreguard.write_attacked(
-        o.classifier(model, weights, device, preprocess, mean, std, size, class_names),
-        data,
-        out,
-        f"{attack}:epsilon={epsilon}" if epsilon else attack,
-        limit=limit,
-        seed=seed,
-        use_labels=labels,
-        overwrite=overwrite,
-    )
+    images, attack = run.images, f"{attack}:epsilon={epsilon}" if epsilon else attack
+    records = write_attacked(new.described(), images, attack=attack, limit=limit, **run.keywords)
     fooled = sum(record["success"] for record in records)
-    say(f"Fooled the model on {fooled} of {len(records)} correctly classified images: {out}")
+    say(f"Fooled the model on {fooled} of {len(records)} correctly classified images: {run.out}")
 
 
 def evaluate(
-    detector: o.DetectorFile,
-    out: o.Folder,
-    model: o.Model = None,
-    data: o.Data = None,
+    saved: o.Saved,
+    run: o.Run,
     attacks: o.Attacks = None,
     adversarial: o.Adversarial = None,
     limit: o.Limit = None,
-    fpr: o.NewRate = None,
-    seed: o.Seed = 0,
-    labels: o.Labels = True,
-    weights: o.Weights = None,
-    preprocess: o.Preprocess = None,
-    device: o.Device = None,
     ray: o.Ray = None,
-    overwrite: o.Overwrite = False,
 ) -> None:
     """Measure a detector on new images, other attacks or your own attacked images."""
-    import scoreguard
+    from scoreguard import evaluate
 
-    o.required(data, "--data")
-    metrics = scoreguard.evaluate(
-        o.guard(detector, model, weights, device, preprocess, fpr),
-        data,
-        attacks=attacks,
-        adversarial=adversarial,
-        limit=limit,
-        seed=seed,
-        use_labels=labels,
-        out=out,
-        overwrite=overwrite,
-        ray=ray,
-    )
-    print_summary(metrics, out)
+    images, keywords = run.images, {"limit": limit, "ray": ray, **run.keywords}
+    metrics = evaluate(saved.guard(), images, attacks=attacks, adversarial=adversarial, **keywords)
+    print_summary(metrics, run.out)
 
 
 def audit(
-    detector: o.DetectorFile,
-    out: o.Folder,
-    model: o.Model = None,
-    data: o.Data = None,
+    saved: o.Saved,
+    run: o.Run,
     limit: Annotated[int, Option(min=1, help="How many images to attack.")] = 100,
     epsilons: Annotated[str, Option(help="L-infinity budgets.")] = "1/255,2/255,4/255,8/255,16/255",
     steps: Annotated[int, Option(min=1, help="Steps for each attack at each budget.")] = 40,
-    seed: o.Seed = 0,
-    labels: o.Labels = True,
-    weights: o.Weights = None,
-    preprocess: o.Preprocess = None,
-    device: o.Device = None,
-    overwrite: o.Overwrite = False,
 ) -> None:
     """Measure what an attacker who knows about the detector gets past it."""
-    import scoreguard
+    from scoreguard import audit
+    from scoreguard.evaluation.metrics import Audit
     from scoreguard.report.wording import audit_summary
 
-    o.required(data, "--data")
-    result = scoreguard.audit(
-        o.guard(detector, model, weights, device, preprocess),
-        data,
-        epsilons=o.numbers(epsilons) or [],
-        limit=limit,
-        steps=steps,
-        seed=seed,
-        use_labels=labels,
-        out=out,
-        overwrite=overwrite,
+    images, budgets = run.images, o.numbers(epsilons) or []
+    result = audit(
+        saved.guard(), images, epsilons=budgets, limit=limit, steps=steps, **run.keywords
     )
-    say(*audit_summary(result), f"Report: {out / 'audit.html'}")
+    say(*audit_summary(from_json(result, Audit)), f"Report: {run.out / 'audit.html'}")
 
 
 def reproduce(
@@ -145,6 +86,7 @@ def reproduce(
     """Reproduce the paper's Tables 1 to 3 and Figure 1. The same command resumes."""
     from scoreguard import paper
     from scoreguard.paper.markdown import markdown
+    from scoreguard.paper.results import Tables
 
     names = models.replace(",", " ").split()
     if scores:
@@ -162,4 +104,4 @@ def reproduce(
             device=device,
             overwrite=overwrite,
         )
-    say(*markdown(result).splitlines(), "", f"Tables: {out / 'tables.md'}")
+    say(*markdown(from_json(result, Tables)).splitlines(), "", f"Tables: {out / 'tables.md'}")

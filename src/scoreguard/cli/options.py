@@ -1,5 +1,9 @@
 """Options that several commands share, and turning them into objects."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,10 +12,10 @@ from typer import Argument, Option
 from scoreguard.errors import InputError
 
 if TYPE_CHECKING:
+    from scoreguard.detection.detector import Detector
+    from scoreguard.guard import Guard
     from scoreguard.models.classifier import Classifier
-    from scoreguard.pipeline.guard import Guard
 
-DetectorFile = Annotated[Path, Argument(metavar="DETECTOR", help="A detector.safetensors file.")]
 Model = Annotated[
     str | None,
     Option(
@@ -19,15 +23,11 @@ Model = Annotated[
         "or a .pt2, TorchScript or .onnx file."
     ),
 ]
-Weights = Annotated[Path | None, Option(help="A state_dict to load into the model.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Chosen automatically.")]
 Preprocess = Annotated[
     str | None,
     Option(help="file.py:function, your service's way from a PIL image to the model's input."),
 ]
-Mean = Annotated[str | None, Option(help="The model's normalisation, such as 0.485,0.456,0.406.")]
-Std = Annotated[str | None, Option(help="The model's normalisation, such as 0.229,0.224,0.225.")]
-Size = Annotated[str | None, Option(help="The model's input size, such as 224 or 96x128 (HxW).")]
 ClassNames = Annotated[
     str | None, Option(help="The model's classes in order: a,b,c or a file with one on each line.")
 ]
@@ -41,7 +41,7 @@ Limit = Annotated[int | None, Option(min=1, help="Use a random sample of this ma
 Seed = Annotated[int, Option(min=0)]
 Attacks = Annotated[
     str | None,
-    Option(help="default, standard, paper, or a list such as fgsm,pgd:8/255,cw:confidence=5."),
+    Option(help="default, standard, paper, or a list such as fgsm,pgd:8/255,file.py:attack."),
 ]
 Adversarial = Annotated[
     str | None, Option(help="Your own attacked images or, with --scores, scores.")
@@ -49,7 +49,6 @@ Adversarial = Annotated[
 Scores = Annotated[
     Path | None, Option(help="A score table (CSV, parquet, .npy) in place of a model.")
 ]
-NewRate = Annotated[float | None, Option(help="A false-alarm rate in place of the detector's own.")]
 Ray = Annotated[str | None, Option(help="Run the attacks on Ray: local, or a cluster's address.")]
 Folder = Annotated[Path, Option(help="The folder to write to.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results.")]
@@ -67,54 +66,111 @@ def refuse_with_scores(**options: Any) -> None:
 
 
 def numbers(text: str | None) -> list[float] | None:
-    from scoreguard.pipeline.mixture import parse_number
+    from scoreguard.attacks.registry import parse_number
 
     return None if text is None else [parse_number(part) for part in text.replace(",", " ").split()]
 
 
-def classifier(
-    model: str | None,
-    weights: Path | None,
-    device: str | None,
-    preprocess: str | None,
-    mean: str | None = None,
-    std: str | None = None,
-    size: str | None = None,
-    class_names: str | None = None,
-) -> "Classifier":
-    required(model, "--model")
-    from scoreguard.models.classifier import Classifier
+@dataclass(frozen=True, kw_only=True)
+class _ModelOptions:
+    model: Model = None
+    weights: Annotated[Path | None, Option(help="A state_dict to load into the model.")] = None
+    preprocess: Preprocess = None
+    device: Device = None
 
-    sides = [int(side) for side in numbers(size and size.lower().replace("x", ",")) or ()]
-    if len(sides) > 2:
-        raise InputError(f"--size is one number or HEIGHTxWIDTH, not {size}")
-    return Classifier(
-        model,
-        weights=weights,
-        device=device,
-        preprocess=preprocess,
-        mean=numbers(mean),
-        std=numbers(std),
-        size=(sides[0], sides[-1]) if sides else None,
-        class_names=None if class_names is None else _names(class_names),
+    def classifier(self, **more: Any) -> "Classifier":
+        required(self.model, "--model")
+        from scoreguard.models.classifier import Classifier
+
+        return Classifier(
+            self.model, weights=self.weights, preprocess=self.preprocess, device=self.device, **more
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewModel(_ModelOptions):
+    """A model that no detector remembers yet."""
+
+    mean: Annotated[str | None, Option(help="Its normalisation, such as 0.485,0.456,0.406.")] = None
+    std: Annotated[str | None, Option(help="Its normalisation, such as 0.229,0.224,0.225.")] = None
+    size: Annotated[str | None, Option(help="Its input size, such as 224 or 96x128 (HxW).")] = None
+    class_names: ClassNames = None
+
+    def described(self) -> "Classifier":
+        sides = [
+            int(side) for side in numbers(self.size and self.size.lower().replace("x", ",")) or ()
+        ]
+        if len(sides) > 2:
+            raise InputError(f"--size is one number or HEIGHTxWIDTH, not {self.size}")
+        names = None if self.class_names is None else _names(self.class_names)
+        size = (sides[0], sides[-1]) if sides else None
+        return self.classifier(
+            mean=numbers(self.mean), std=numbers(self.std), size=size, class_names=names
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saved(_ModelOptions):
+    """A detector file, and what joins it to its model again."""
+
+    path: Annotated[Path, Argument(metavar="DETECTOR", help="A detector.safetensors file.")]
+    views: Annotated[str, Option(help="Your own views again, as file.py:function,...")] = ""
+    fpr: Annotated[float | None, Option(help="A false-alarm rate in place of its own.")] = None
+
+    def detector(self) -> "Detector":
+        from scoreguard.detection.detector import Detector
+
+        return Detector.load(self.path).with_fpr(self.fpr)
+
+    def guard(self) -> "Guard":
+        detector, classifier = self.detector(), self.classifier()
+        from scoreguard.guard import Guard
+
+        return Guard.attach(detector, classifier, self.views or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    out: Folder
+    data: Data = None
+    labels: Labels = True
+    seed: Seed = 0
+    overwrite: Overwrite = False
+
+    @property
+    def images(self) -> str:
+        return required(self.data, "--data")
+
+    @property
+    def keywords(self) -> Any:
+        return {
+            "out": self.out,
+            "use_labels": self.labels,
+            "seed": self.seed,
+            "overwrite": self.overwrite,
+        }
+
+
+def spread(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of a parameter that is a dataclass as an option of its own."""
+    own: Any = inspect.signature(command).parameters.values()
+    kinds: Any = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    groups = {name: inspect.signature(kind) for name, kind in kinds.items()}
+
+    @wraps(command)
+    def gathered(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = kinds[name](**{k: given.pop(k) for k in group.parameters})
+        command(**given)
+
+    flat = [
+        q for p in own for q in (groups[p.name].parameters.values() if p.name in groups else [p])
+    ]
+    vars(gathered)["__signature__"] = inspect.Signature(
+        [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
     )
-
-
-def guard(
-    detector: Path,
-    model: str | None,
-    weights: Path | None,
-    device: str | None,
-    preprocess: str | None,
-    fpr: float | None = None,
-) -> "Guard":
-    from scoreguard.detection.detector import Detector
-
-    loaded = Detector.load(detector).with_fpr(fpr)
-    required(model, "--model")
-    from scoreguard.pipeline.guard import Guard
-
-    return Guard.attach(loaded, classifier(model, weights, device, preprocess))
+    gathered.__annotations__ = {p.name: p.annotation for p in flat}
+    return gathered
 
 
 def _names(text: str) -> list[str]:

@@ -18,12 +18,14 @@ def say(*lines: str) -> None:
 
 
 def print_summary(metrics: Any, out: Path) -> None:
+    from scoreguard.evaluation.metrics import Metrics
+    from scoreguard.records import from_json
     from scoreguard.report.wording import summary
 
-    say(*summary(metrics), f"Report: {out / 'report.html'}")
+    say(*summary(from_json(metrics, Metrics)), f"Report: {out / 'report.html'}")
 
 
-def verdict_writer(format: str, class_names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
+def verdict_writer(format: str, class_name: Callable[[int], str]) -> Callable[[Any], Any]:
     """Print the format's header, and return a function that prints one verdict."""
     if format == "json":
         return lambda record: print(json.dumps(record))
@@ -32,11 +34,11 @@ def verdict_writer(format: str, class_names: list[str] | None) -> Callable[[dict
         writer.writerow(_FIELDS)
         return lambda record: writer.writerow(_cell(record[field]) for field in _FIELDS)
 
-    def row(record: dict[str, Any]) -> None:
+    def row(record: Any) -> None:
         if record["error"]:
             say(f"{'ERROR':9}{'':37}{record['path']}: {record['error']}")
             return
-        label = class_names[record["label"]].split(",")[0] if class_names else str(record["label"])
+        label = class_name(record["label"]).split(",")[0]
         verdict = "FLAGGED" if record["flagged"] else "clean"
         say(
             f"{verdict:9}{record['p_value']:7.4f}{record['score']:9.3f}  "

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from scoreguard.data.image_set import ImageSet
 from scoreguard.detection.verdicts import Verdicts
-from scoreguard.pipeline.guard import Guard
+from scoreguard.guard import Guard
+from scoreguard.images.image_set import ImageSet
 
 _PAUSE_SECONDS, _MOST_PAUSES = 0.003, 6
 
@@ -99,7 +99,7 @@ class Batcher:
     def _judge(self, shares: list[_Share]) -> list[Verdicts | Exception]:
         try:
             images = ImageSet.join([job.images.subset(rows) for job, rows in shares])
-            verdicts = self._guard.check_rows(images, range(len(images)))
+            verdicts = self._guard.files(images, range(len(images)))
         except Exception as error:  # Only the request that caused it may fail.
             return [error] if len(shares) == 1 else [self._judge([share])[0] for share in shares]
         ends = np.cumsum([len(rows) for _, rows in shares]).tolist()

@@ -1,27 +1,27 @@
 """The whole check as PyTorch modules. These are also what gets exported."""
 
 import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from scoreguard.data.arrays import RANGE_TOLERANCE
-from scoreguard.detection.calibration import is_flagged, p_values
-from scoreguard.detection.detector import LARGEST_LOGIT, Detector
-from scoreguard.detection.scores import as_output, to_logits
+from scoreguard.detection.detector import Detector
 from scoreguard.errors import InputError, ModelError
-from scoreguard.pipeline.guard import Guard
+from scoreguard.guard import Guard
+from scoreguard.images.arrays import RANGE_TOLERANCE
+from scoreguard.scores.kinds import as_output, to_logits
 from scoreguard.views import logits_under
 
 
-class Decision(NamedTuple):
+class DetectorOutputs(NamedTuple):
     score: Tensor
     p_value: Tensor
     flagged: Tensor
 
 
-class Judgement(NamedTuple):
+class GuardOutputs(NamedTuple):
     logits: Tensor
     score: Tensor
     p_value: Tensor
@@ -29,9 +29,13 @@ class Judgement(NamedTuple):
 
 
 class DetectorModule(nn.Module):
-    """From the model's outputs, shaped (N, outputs) or (N, 1 + views, outputs), to a `Decision`.
+    """From the model's outputs, shaped (N, outputs) or (N, 1 + views, outputs), to verdicts.
 
     A row that is not finite is flagged, with NaN for its score and p-value.
+
+    >>> score, p_value, flagged = deploy.DetectorModule(detector)(torch.tensor(attacked_scores))
+    >>> flagged.shape
+    torch.Size([400])
     """
 
     def __init__(self, detector: Detector) -> None:
@@ -42,9 +46,9 @@ class DetectorModule(nn.Module):
             lambda array: self.register_buffer(f"array{len(self._buffers)}", torch.tensor(array))
         )
 
-    def forward(self, outputs: Tensor) -> Decision:
+    def forward(self, outputs: Tensor) -> DetectorOutputs:
         outputs = outputs[:, None] if outputs.ndim == 2 else outputs
-        wanted = (self.detector.passes, self.detector.info["outputs"])
+        wanted = (self.detector.passes, self.detector.outputs)
         if outputs.shape[1:] != wanted:
             raise InputError(
                 f"(1 + views, outputs) must be {wanted}, not {tuple(outputs.shape[1:])}"
@@ -53,20 +57,21 @@ class DetectorModule(nn.Module):
         arrays = iter(self._buffers.values())
         detector = self.detector.converted(lambda _: next(arrays))
         outputs = outputs.to(detector.calibration.device, torch.float32)
-        logits = to_logits(outputs, detector.info["output"])
-        usable = (logits.abs() < LARGEST_LOGIT).flatten(1).all(dim=1)
-        features = detector.converted(Tensor.float).features  # onnxruntime lacks some in float64.
-        score = detector.rule(features(logits).to(detector.calibration.dtype))
-        usable = usable & (score.abs() < torch.inf)
-        p_value = p_values(score, detector.calibration).where(usable, torch.nan)
-        flagged = is_flagged(p_value, p_value.new_tensor(detector.fpr))
-        return Decision(score.float().where(usable, torch.nan), p_value.float(), flagged)
+        # The features run in float32, since onnxruntime lacks some of them in float64.
+        detector = replace(detector, features=detector.converted(Tensor.float).features)
+        score = detector.score(to_logits(outputs, detector.provenance.output))
+        p_value, flagged = detector.verdict(score)
+        return DetectorOutputs(score.float(), p_value.float(), flagged)
 
 
 class GuardModule(nn.Module):
-    """From float32 images in [0, 1], shaped (N, C, H, W) as the model takes them, to a `Judgement`.
+    """From float32 images in [0, 1], shaped (N, C, H, W) as the model takes them, to verdicts.
 
     An image with a value that is not finite, or outside [0, 1], is flagged.
+
+    >>> logits, score, p_value, flagged = deploy.GuardModule(guard)(torch.tensor(images[:3]))
+    >>> logits.shape, flagged.dtype
+    (torch.Size([3, 10]), torch.bool)
     """
 
     def __init__(self, guard: Guard, classifier: nn.Module | None = None) -> None:
@@ -82,11 +87,8 @@ class GuardModule(nn.Module):
         self.decision = DetectorModule(guard.detector)
         if guard.runner.device.type != "mps":  # It has no float64.
             self.decision.to(guard.runner.device)
-        self.views, self.shape, self.output = (
-            guard.views,
-            guard.runner.frame.shape,
-            guard.runner.output,
-        )
+        self.views, self.shape = guard.transforms, guard.runner.frame.shape
+        self.output = guard.runner.output
         self.train(False)
 
     def train(self, mode: bool = True) -> "GuardModule":
@@ -94,7 +96,7 @@ class GuardModule(nn.Module):
         self.training = self.classifier.training = self.decision.training = False
         return self
 
-    def forward(self, images: Tensor) -> Judgement:
+    def forward(self, images: Tensor) -> GuardOutputs:
         if images.shape[1:] != self.shape or not images.is_floating_point():
             raise InputError(
                 f"images must be floats shaped (N, {str(self.shape)[1:]}, "
@@ -106,4 +108,4 @@ class GuardModule(nn.Module):
             outputs = logits_under(self.views, self.classifier, images.float().where(in_range, 0))
             outputs = outputs.where(usable[:, None, None], torch.nan)
             logits = as_output(to_logits(outputs[:, 0], self.output), outputs.shape[2])
-            return Judgement(logits, *self.decision(outputs))
+            return GuardOutputs(logits, *self.decision(outputs))

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 from torch import nn
 
 from scoreguard import __version__
-from scoreguard.deploy.modules import Decision, DetectorModule, GuardModule, Judgement
+from scoreguard.deploy.modules import DetectorModule, DetectorOutputs, GuardModule, GuardOutputs
 from scoreguard.deploy.splicing import Placeholder
 from scoreguard.detection.detector import Detector
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, ModelError, describe, require
 from scoreguard.files import PathLike, refuse_existing, refuse_inputs, write_bytes
+from scoreguard.guard import Guard
 from scoreguard.models.context import neutral
 from scoreguard.models.fingerprint import probe_images
 from scoreguard.models.onnx_network import OnnxNetwork
-from scoreguard.pipeline.guard import Guard
 
 OPSET = 18
 TOLERANCE = 0.01
@@ -31,7 +31,10 @@ TOLERANCE = 0.01
 
 @neutral()
 def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False) -> None:
-    """Write a guard as a graph from `images`, or a detector without views as one from `logits`."""
+    """Write a guard as a graph from `images`, or a detector without views as one from `logits`.
+
+    >>> deploy.export(detector, "detector.onnx")
+    """
     refuse_existing(path, overwrite=overwrite)
     runtime = require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
@@ -47,12 +50,12 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
         if isinstance(adapter.network, OnnxNetwork):
             hole = Placeholder(adapter.network, adapter.inputs(torch.from_numpy(examples)), OPSET)
         module = GuardModule(source, None if hole is None else adapter.around(hole))
-        graph = _convert(module.cpu(), examples, "images", Judgement._fields, hole)
+        graph = _convert(module.cpu(), examples, "images", GuardOutputs._fields, hole)
     elif source.passes > 1:
         raise InputError("this detector uses views, which need the model; give it with --model")
     else:
         detector, examples = source, _example_outputs(source)
-        graph = _convert(DetectorModule(source).eval(), examples, "logits", Decision._fields)
+        graph = _convert(DetectorModule(source).eval(), examples, "logits", DetectorOutputs._fields)
     session = runtime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     broken = examples[:3].copy()
     broken.reshape(3, -1)[:2, 0] = np.nan, np.inf
@@ -137,7 +140,7 @@ def _example_images(guard: Guard) -> NDArray[np.float32]:
 def _example_outputs(detector: Detector) -> NDArray[np.float32]:
     from scipy.special import expit, log_softmax, softmax
 
-    count, kind = detector.info["outputs"], detector.info["output"]
+    count, kind = detector.outputs, detector.provenance.output
     spread = getattr(detector.features, "spread", 3.0)
     logits = np.random.default_rng(0).normal(0, spread, (64, count))
     if kind in ("probabilities", "percentages"):

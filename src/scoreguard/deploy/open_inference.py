@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, describe
+from scoreguard.records import Json
 
 MODEL, VERSION = "scoreguard", "1"
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -55,7 +56,7 @@ class Inference:
     id: str | None
 
 
-def metadata(shape: tuple[int, ...], classes: int) -> dict[str, Any]:
+def metadata(shape: tuple[int, ...], classes: int) -> Json:
     return {
         "name": MODEL,
         "versions": [VERSION],

@@ -8,15 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from scoreguard import __version__
-from scoreguard.data.arrays import from_array
-from scoreguard.data.image_set import ImageSet
 from scoreguard.deploy import open_inference
 from scoreguard.deploy.batching import Batcher, FairLock
 from scoreguard.deploy.gate import Gate, error_response
@@ -25,7 +23,10 @@ from scoreguard.deploy.open_inference import HEADER_LENGTH, MODEL, VERSION
 from scoreguard.deploy.uploads import LIGHT, Lane, read_uploads, weigh
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, ScoreguardError
-from scoreguard.pipeline.guard import Guard
+from scoreguard.guard import Guard
+from scoreguard.images.arrays import from_array
+from scoreguard.images.image_set import ImageSet
+from scoreguard.records import Json
 
 _QUICKLY_READ_BYTES = 2**16
 Result = TypeVar("Result")
@@ -51,7 +52,11 @@ def application(
     app = FastAPI(
         openapi_url=None, exception_handlers={HTTPException: _refuse, ScoreguardError: _refuse}
     )
-    app.add_middleware(Gate, monitor, token, max_queue, max_body_bytes)
+    app.add_middleware(
+        partial(
+            Gate, monitor=monitor, token=token, max_queue=max_queue, max_body_bytes=max_body_bytes
+        )
+    )
 
     async def judge(images: ImageSet, lane: Lane = LIGHT) -> Verdicts:
         verdicts = await lanes[lane].check(images)
@@ -70,7 +75,7 @@ def application(
         is_quick = len(contents) == 1 and len(contents[0]) <= _QUICKLY_READ_BYTES
         verdicts = await judge(*await read(partial(weigh, contents, max_pixels), is_quick))
         records = [{"path": u.name, **r} for u, r in zip(uploads, verdicts.records(), strict=True)]
-        answer: dict[str, Any] = {"verdicts": records}
+        answer: Json = {"verdicts": records}
         if len(uploads) < len(parts):
             answer["passed_over"] = [part.name for part in parts if part.is_note]
         if all(verdicts.error):
@@ -91,18 +96,18 @@ def application(
         return Response(body, headers=headers)
 
     @model.get("")
-    async def model_metadata() -> dict[str, Any]:
+    async def model_metadata() -> Json:
         return open_inference.metadata(guard.runner.frame.shape, guard.runner.outputs)
 
     @model.get("/ready")
-    async def model_ready() -> dict[str, Any]:
+    async def model_ready() -> Json:
         return {"name": MODEL, "ready": True}
 
     app.include_router(model, prefix="/v2/models/{name}")
     app.include_router(model, prefix="/v2/models/{name}/versions/{version}")
 
     @app.get("/v2")
-    async def server_metadata() -> dict[str, Any]:
+    async def server_metadata() -> Json:
         return {"name": "scoreguard", "version": __version__, "extensions": ["binary_tensor_data"]}
 
     @app.get("/v2/health/live")

@@ -6,7 +6,7 @@ import socket
 import threading
 
 from scoreguard.errors import InputError, require
-from scoreguard.pipeline.guard import Guard
+from scoreguard.guard import Guard
 from scoreguard.terminal import notify
 
 _SHUTDOWN_SECONDS = 30
@@ -32,6 +32,8 @@ def serve(
         max_body_bytes: The largest request; larger ones get 413.
         max_batch: The most images that are checked together. By default what suits the device.
         max_pixels: The largest picture; a JPEG's pixels count half. A request may hold ten.
+
+    >>> threading.Thread(target=deploy.serve, args=[guard], kwargs={"port": 0}, daemon=True).start()
     """
     uvicorn = require("uvicorn", "serve")
     for module in ("fastapi", "prometheus_client", "python_multipart"):

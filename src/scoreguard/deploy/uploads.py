@@ -10,10 +10,10 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from scoreguard.data.decode import Picture, opened, readable_formats
-from scoreguard.data.image_set import ImageSet, Label
-from scoreguard.data.readings import frame_areas
 from scoreguard.errors import InputError, UnreadableImageError
+from scoreguard.images.decode import Picture, opened, readable_formats
+from scoreguard.images.image_set import ImageSet, Label
+from scoreguard.images.readings import frame_areas
 
 MAX_FILES = 1000
 PICTURES_A_REQUEST = 10

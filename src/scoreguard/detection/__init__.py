@@ -1,1 +1,1 @@
-"""Everything that works from scores alone. Nothing here imports torch."""
+"""From a score table to a verdict: methods, rules, calibration and the detector file. No torch."""

@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, device
 
-from scoreguard.detection.scores import Array
 from scoreguard.errors import InputError
+from scoreguard.scores.kinds import Array
 
 
 def p_values(scores: Array, calibration: Array) -> Array:
@@ -20,12 +20,14 @@ def p_values(scores: Array, calibration: Array) -> Array:
         at_least = count - xp.searchsorted(calibration, scores)
     else:  # ONNX has no sorted search.
         at_least = xp.sum(xp.astype(calibration[None, :] >= scores[:, None], scores.dtype), axis=1)
-    return (1 + xp.astype(at_least, scores.dtype)) / (1 + count)
+    return xp.where(xp.isnan(scores), scores, (1 + xp.astype(at_least, scores.dtype)) / (1 + count))
 
 
-def is_flagged(p_value: Array, fpr: Array) -> Array:
+def is_flagged(p_value: Array, fpr: float) -> Array:
     """The one verdict rule. An image that could not be judged has NaN, and is flagged too."""
-    return ~(p_value > fpr)
+    # As an array, since an exported graph would round a bare number to float32.
+    limit = array_namespace(p_value).asarray(fpr, dtype=p_value.dtype, device=device(p_value))
+    return ~(p_value > limit)
 
 
 def clean_images_needed(fpr: float) -> int:
@@ -33,7 +35,7 @@ def clean_images_needed(fpr: float) -> int:
     if not 0 < fpr < 1:
         raise InputError(f"fpr is a share between 0 and 1, such as 0.05, not {fpr}")
     count = math.floor(1 / fpr)
-    return count - 1 if is_flagged(np.float64(1 / count), fpr) else count
+    return count - 1 if is_flagged(np.array(1 / count), fpr) else count
 
 
 def require_enough(calibration_images: int, fpr: float) -> None:

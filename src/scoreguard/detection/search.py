@@ -4,7 +4,7 @@ Validation is by source image, so an image and its attacked copies are never on 
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -14,16 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from scoreguard.detection.svm import (
-    EXACT_ROWS,
-    LANDMARKS,
-    SVM,
-    Floats,
-    Nystroem,
-    Rows,
-    fit_fixed,
-    gram,
-)
+from scoreguard.detection import svm
+from scoreguard.detection.svm import LANDMARKS, SVM, Floats, Nystroem, Rows, Tuning, fit_fixed, gram
 
 MAX_ROWS = 150_000
 """The SVM is fitted on a sample of this many rows at most; more add time and nothing else."""
@@ -61,13 +53,15 @@ def low_alarm_recall(rows: Rows, decisions: Floats) -> float:
 
 
 def fit_svm(
-    rows: Rows, quality: Quality, seed: int, extend: Callable[[Rows], Rows] = lambda rows: rows
+    rows: Rows, quality: Quality, tuning: Tuning, extend: Callable[[Rows], Rows] = lambda rows: rows
 ) -> SVM:
     """Search C and gamma, then fit on all of `extend(rows)`."""
-    everything = extend(rows)
+    if tuning.C is not None and tuning.gamma is not None:
+        return fit_fixed(rows, tuning.C, tuning.gamma)
+    everything, seed = extend(rows), tuning.seed
     # The search uses the solver that the final fit will.
     rough, close = (
-        (None, None) if len(everything) <= EXACT_ROWS else (LANDMARKS // 3, LANDMARKS // 2)
+        (None, None) if len(everything) <= svm.EXACT_ROWS else (LANDMARKS // 3, LANDMARKS // 2)
     )
     gammas = [width / _variance(rows) for width in _WIDTHS]
     C, gamma = _best(_sample(rows, _COARSE_ROWS, seed), _COSTS, gammas, quality, rough)
@@ -112,13 +106,13 @@ def _best(
 def _held_out(rows: Rows, costs: Sequence[float], gamma: float, landmarks: int | None) -> Floats:
     """Each row's decision value from the folds that did not see it, for each cost."""
     decisions = np.zeros((len(costs), len(rows)))
-    for held in _folds(rows):
-        train = rows[~held]
+    for fitting, held in _folds(rows):
+        train = rows[fitting]
         if landmarks:
             solver = Nystroem(train, gamma, landmarks)
             fitted = [solver.fit(C) for C in costs]
             shared = gram(rows.features[held], fitted[0].centres, gamma)
-            decisions[:, held] = [shared @ svm.weights + svm.bias for svm in fitted]
+            decisions[:, held] = [shared @ each.weights + each.bias for each in fitted]
             continue
         decisions[:, held] = _exactly(train, rows.features[held], costs, gamma)
     return decisions
@@ -137,13 +131,12 @@ def _exactly(train: Rows, unseen: Floats, costs: Sequence[float], gamma: float) 
     ]
 
 
-def _folds(rows: Rows) -> Iterator[NDArray[np.bool_]]:
+def _folds(rows: Rows) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+    from sklearn.model_selection import PredefinedSplit
+
     sources, positions = np.unique(rows.sources, return_inverse=True)
-    fold = np.random.default_rng(0).permutation(len(sources))[positions] % _FOLDS
-    for number in range(_FOLDS):
-        held = fold == number
-        if held.any() and len(np.unique(rows.adversarial[~held])) == 2:
-            yield held
+    folds = PredefinedSplit(np.random.default_rng(0).permutation(len(sources))[positions] % _FOLDS)
+    return [fold for fold in folds.split() if len(np.unique(rows.adversarial[fold[0]])) == 2]
 
 
 def _sample(rows: Rows, count: int, seed: int) -> Rows:

@@ -1,14 +1,17 @@
 """Dividing source images into the parts that fit, calibrate and test a detector."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scoreguard.detection.calibration import clean_images_needed
 from scoreguard.errors import InputError
+from scoreguard.scores.pairing import as_table
+from scoreguard.scores.table import CALIBRATION, FIT, TEST, ScoreTable
+from scoreguard.scores.user_tables import UserTable
 
-FIT, CALIBRATION, TEST = "fit", "calibration", "test"
 _CALIBRATION_SHARE = 0.25
 _TEST_SHARE = 0.2
 _FEWEST_OTHERS = 20
@@ -36,3 +39,18 @@ def assign_parts(count: int, fpr: float, seed: int, *, test: bool = True) -> NDA
         [CALIBRATION, TEST, FIT], [calibrating, testing, count - calibrating - testing]
     )
     return np.random.default_rng(seed).permutation(parts)
+
+
+def split_table(given: UserTable | ScoreTable, fpr: float, seed: int, *, test: bool) -> ScoreTable:
+    """A user's table, split by source image. A run's own table keeps its split."""
+    if isinstance(given, ScoreTable):
+        return given
+    table = as_table(given)
+    with_clean = np.unique(table.source[table.is_clean])
+    parts = assign_parts(len(with_clean), fpr, seed, test=test)
+    # An attacked row with no clean twin may go anywhere but calibration, which ignores it.
+    part_of = np.random.default_rng(seed).choice(
+        parts[parts != CALIBRATION], table.source.max() + 1
+    )
+    part_of[with_clean] = parts
+    return replace(table, part=part_of[table.source])

@@ -3,23 +3,33 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from scoreguard.errors import DetectorFileError, describe
 from scoreguard.files import PathLike, write_bytes
+from scoreguard.records import from_json, to_text
+from scoreguard.scores.provenance import Provenance
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**30
 Arrays = dict[str, NDArray[np.float64]]
 
 
-def write(path: PathLike, header: dict[str, Any], arrays: Arrays) -> None:
-    text = json.dumps(header)
+class Header(Struct, frozen=True):
+    method: str
+    fpr: float
+    classes: int
+    passes: int
+    info: Provenance
+
+
+def write(path: PathLike, header: Header, arrays: Arrays) -> None:
+    text = to_text(header)
     arrays = {name: np.array(values, np.float64, order="C") for name, values in arrays.items()}
     metadata = {
         "format": "scoreguard",
@@ -30,7 +40,7 @@ def write(path: PathLike, header: dict[str, Any], arrays: Arrays) -> None:
     write_bytes(path, save(arrays, metadata))
 
 
-def read(path: PathLike) -> tuple[dict[str, Any], Arrays]:
+def read(path: PathLike) -> tuple[Header, Arrays]:
     if not Path(path).is_file():
         raise DetectorFileError(f"there is no detector file at {path}")
     try:
@@ -48,7 +58,7 @@ def read(path: PathLike) -> tuple[dict[str, Any], Arrays]:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata["sha256"] != _checksum(metadata["header"], arrays):
             raise ValueError("its checksum does not match")
-        return json.loads(metadata["header"]), arrays
+        return from_json(json.loads(metadata["header"]), Header), arrays
     except DetectorFileError:
         raise
     except (SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:

@@ -7,7 +7,8 @@ import numpy as np
 from array_api_compat import array_namespace
 from numpy.typing import NDArray
 
-from scoreguard.detection.scores import Array
+from scoreguard.errors import InputError
+from scoreguard.scores.kinds import Array
 
 Floats = NDArray[np.floating[Any]]
 
@@ -29,6 +30,19 @@ class SVM:
 
     def __call__(self, features: Array) -> Array:
         return kernel(features, self.centres, self.gamma) @ self.weights + self.bias
+
+
+@dataclass(frozen=True)
+class Tuning:
+    seed: int = 0
+    C: float | None = None
+    gamma: float | None = None
+    for_accuracy: bool = False
+    """Aim at accuracy, as the paper measures it, and not at few false alarms."""
+
+    def __post_init__(self) -> None:
+        if (self.C is None) != (self.gamma is None):
+            raise InputError("give both C and gamma, or neither")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from scoreguard.records import Scalars
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -22,7 +24,12 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Verdicts:
-    """One entry per image. One that could not be judged is flagged, and has an `error`."""
+    """One entry per image. One that could not be judged is flagged, and has an `error`.
+
+    >>> verdicts = guard.check([images[0], b"no image"])
+    >>> verdicts[0].error, verdicts[1].flagged, verdicts[1].error
+    (None, True, 'empty, or not an image in a format that Pillow reads')
+    """
 
     flagged: NDArray[np.bool_]
     p_value: NDArray[np.float64]
@@ -58,8 +65,12 @@ class Verdicts:
             *map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True))
         )
 
-    def records(self) -> list[dict[str, Any]]:
-        """Plain values for JSON or CSV, with None for what an error left unknown."""
+    def records(self) -> list[Scalars]:
+        """Plain values for JSON or CSV, with None for what an error left unknown.
+
+        >>> list(guard.check(images[:1]).records()[0])
+        ['label', 'score', 'p_value', 'flagged', 'error']
+        """
         columns = self.label, self.score, self.p_value, self.flagged, self.error
         return [
             {

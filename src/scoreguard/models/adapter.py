@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from scoreguard.errors import ModelError, describe
 from scoreguard.models.context import is_out_of_memory
-from scoreguard.models.loaded import Loaded
+from scoreguard.models.inputs import Inputs
 from scoreguard.models.outputs import unwrap
-from scoreguard.models.preprocessing import Normalisation
+from scoreguard.scores.provenance import Normalisation
 
 _USUAL_SIDES = (224, 32, 28, 299)
 
@@ -83,14 +83,14 @@ class Adapter(nn.Module):
 
 def adapt(
     network: Any,
-    loaded: Loaded,
+    known: Inputs,
     normalisation: Normalisation,
     device: torch.device,
     example: Tensor,
 ) -> Adapter:
     """Find by trial how `network` takes `example`. The first failure is the one reported."""
     failures: list[tuple[Adapter, Exception]] = []
-    for convention in _conventions(network, loaded, device):
+    for convention in _conventions(network, known, device):
         adapter = Adapter(network, normalisation, convention)
         if (error := _failure(adapter, example)) is None:
             return adapter
@@ -145,14 +145,14 @@ def _keyword(network: Any) -> str | None:
     return needed[0].name if needed else "pixel_values"
 
 
-def _conventions(network: Any, loaded: Loaded, device: torch.device) -> Iterator[Convention]:
+def _conventions(network: Any, known: Inputs, device: torch.device) -> Iterator[Convention]:
     is_module = isinstance(network, nn.Module)
     is_double = is_module and any(p.dtype == torch.float64 for p in network.parameters())
     cpu = torch.device("cpu")
     # A function keeps its weights where it likes, and may not be PyTorch at all.
     inputs = [(device, False)] if is_module else [(device, False), (cpu, False), (cpu, True)]
-    layouts = (False, True) if loaded.channels_last is None else (loaded.channels_last,)
-    batches = (loaded.fixed_batch,) if loaded.fixed_batch else (None, 1)
+    layouts = (False, True) if known.channels_last is None else (known.channels_last,)
+    batches = (known.fixed_batch,) if known.fixed_batch else (None, 1)
     for batch, last, (place, as_numpy) in product(batches, layouts, dict.fromkeys(inputs)):
         dtype = torch.float64 if is_double else torch.float32
         yield Convention(last, as_numpy, batch, place, dtype, _keyword(network))

@@ -16,20 +16,22 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.export import ExportedProgram
 
-from scoreguard.data.decode import Frame, Pixels
-from scoreguard.data.image_set import ImageSet
-from scoreguard.data.sources import open_images
 from scoreguard.errors import InputError, ModelError, describe
 from scoreguard.files import PathLike
+from scoreguard.images.decode import Frame, Pixels
+from scoreguard.images.image_set import ImageSet
+from scoreguard.images.sources import open_images
 from scoreguard.models.adapter import adapt
 from scoreguard.models.context import choose_device, neutral
-from scoreguard.models.fast import private_copy
+from scoreguard.models.fast import portable, private_copy
 from scoreguard.models.fingerprint import probe_images
-from scoreguard.models.loaded import Loaded
-from scoreguard.models.loaders import load_function, load_model
+from scoreguard.models.inputs import Inputs
+from scoreguard.models.loaders import load_model
 from scoreguard.models.onnx_network import OnnxNetwork
-from scoreguard.models.preprocessing import Normalisation, Shape, Transform, study, texture
+from scoreguard.models.preprocessing import Shape, Transform, followed_by, study, texture
 from scoreguard.models.runner import Runner
+from scoreguard.plugins import load_function
+from scoreguard.scores.provenance import Normalisation
 from scoreguard.terminal import notify
 
 _CPU = torch.device("cpu")
@@ -52,6 +54,9 @@ class Classifier:
         fixed_batch: The only batch size that the model accepts, if it does not say so itself.
         channels_last: Whether the model takes (N, H, W, C). By default found by trial.
         fast: Whether to use the fast path where it agrees with the model.
+
+    >>> scoreguard.Classifier(model, size=16)(images[:3]).shape
+    (3, 10)
     """
 
     @neutral()
@@ -70,7 +75,7 @@ class Classifier:
         channels_last: bool | None = None,
         fast: bool = True,
     ) -> None:
-        given: dict[str, Any] = {
+        given: Any = {
             "mean": _statistics("mean", mean),
             "std": _statistics("std", std),
             "size": None if size is None else tuple(map(int, np.broadcast_to(size, 2))),
@@ -81,10 +86,10 @@ class Classifier:
         if min(given["std"] or (1,)) <= 0 or min(given["size"] or (1,)) < 1:
             raise InputError("std and size must be positive")
         settings = {name: value for name, value in given.items() if value is not None}
-        loaded = load_model(model, weights)
-        if given["size"] and given["size"] != loaded.size:
-            loaded = replace(loaded, transform=None)  # The library's makes only its own size.
-        self.loaded: Loaded = replace(loaded, **settings)
+        self.network, inputs = load_model(model, weights)
+        if given["size"] and given["size"] != inputs.size:
+            inputs = replace(inputs, transform=None)  # The library's makes only its own size.
+        self.inputs: Inputs = replace(inputs, **settings)
         self.preprocess = None if preprocess is None else load_function(preprocess, "preprocessing")
         self.files = [
             Path(part)
@@ -100,29 +105,29 @@ class Classifier:
         self.name = str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
         self.device = None if device in (None, "auto") else choose_device(device)
         self._fast = fast
-        self._precision = _precision(self.loaded.network)
+        self._precision = _precision(self.network)
         self._runners: dict[Frame, Runner] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runners": {}}
+    def __getstate__(self) -> object:
+        return {**vars(self), "_runners": {}, "network": portable(self.network)}
 
     @neutral()
     def __call__(self, images: Any) -> NDArray[np.float32]:
         """Logits shaped (images, classes); NaN for an image that could not be read."""
-        source = open_images(images, channels=self.loaded.channels)
-        runner = self.runner_for(source)
+        opened = open_images(images, channels=self.inputs.channels)
+        runner = self.runner_for(opened)
         parts = [
-            runner.scores(torch.from_numpy(batch.pixels).to(runner.device)).cpu().numpy()
-            for batch in source.batches(runner.frame, runner.batch_size)
+            runner.logits(torch.from_numpy(batch.pixels).to(runner.device)).cpu().numpy()
+            for batch in opened.batches(runner.frame, runner.batch_size)
         ]
         return np.concatenate(parts)
 
     def bound(self, frame: Frame, normalisation: Normalisation | None) -> "Classifier":
         """The same model for images in `frame`, with `normalisation` in place of its own."""
-        transform = self.loaded.transform
-        is_same_size = self.loaded.size in (None, frame.shape[1:])
-        loaded = replace(
-            self.loaded,
+        transform = self.inputs.transform
+        is_same_size = self.inputs.size in (None, frame.shape[1:])
+        inputs = replace(
+            self.inputs,
             channels=frame.channels,
             size=frame.shape[1:],
             crop=frame.crop,
@@ -131,7 +136,7 @@ class Classifier:
             transform=transform if is_same_size else None,
         )
         other = object.__new__(Classifier)
-        vars(other).update(self.__getstate__(), loaded=loaded, _normalisation=normalisation)
+        vars(other).update(vars(self), _runners={}, inputs=inputs, _normalisation=normalisation)
         return other
 
     def runner_for(self, images: ImageSet) -> Runner:
@@ -141,8 +146,8 @@ class Classifier:
         channels, height, width = images.usual_shape()
         # Grey files may be meant for a colour model, and the other way round.
         options = [channels, 1 if channels == 3 else 3]
-        if self.loaded.channels and not self.preprocess:
-            options = [self.loaded.channels]
+        if self.inputs.channels and not self.preprocess:
+            options = [self.inputs.channels]
         failures = []
         for option in options:
             try:
@@ -158,22 +163,22 @@ class Classifier:
     @neutral()
     def frame_for(self, source: Shape) -> Frame:
         """How pictures like those shaped `source` are brought to the model."""
-        loaded, own = self.loaded, None
+        inputs, own = self.inputs, None
         if self.preprocess:
             if source not in self._transforms:
                 self._transforms[source] = study(self.preprocess, source)
             own = self._transforms[source]
         if own and own.resizes:
-            if loaded.size and "size" in self._given and loaded.size != own.shape[1:]:
+            if inputs.size and "size" in self._given and inputs.size != own.shape[1:]:
                 raise InputError(
-                    f"the preprocessing gives the size {own.shape[1:]}, not {loaded.size}"
+                    f"the preprocessing gives the size {own.shape[1:]}, not {inputs.size}"
                 )
             return Frame(*own.shape, resize=own, always_resizes=True, source=source)
-        size = loaded.size or (
-            loaded.transform(texture(source)).shape[1:] if loaded.transform else source[1:]
+        size = inputs.size or (
+            inputs.transform(texture(source)).shape[1:] if inputs.transform else source[1:]
         )
-        rule = loaded.crop, loaded.interpolation, loaded.floors_crop
-        return Frame(source[0], size[0], size[1], *rule, loaded.transform, source=source)
+        rule = inputs.crop, inputs.interpolation, inputs.floors_crop
+        return Frame(source[0], size[0], size[1], *rule, inputs.transform, source=source)
 
     def own_normalisation(self, frame: Frame) -> Normalisation:
         """What the user's preprocessing does to colours, if they gave one."""
@@ -189,7 +194,7 @@ class Classifier:
                 examples = np.concatenate([examples, np.nan_to_num(samples, posinf=1, neginf=0)])
             build = partial(self._build, frame, torch.from_numpy(examples), output)
             device = self.device or choose_device(None)
-            if isinstance(self.loaded.network, OnnxNetwork):
+            if isinstance(self.network, OnnxNetwork):
                 device = _CPU
             try:
                 self._runners[frame] = build(device)
@@ -203,16 +208,16 @@ class Classifier:
     def _build(
         self, frame: Frame, examples: torch.Tensor, output: str | None, device: torch.device
     ) -> Runner:
-        loaded, own = self.loaded, self.own_normalisation(frame)
-        for values in (loaded.mean, loaded.std):
+        inputs, own = self.inputs, self.own_normalisation(frame)
+        for values in (inputs.mean, inputs.std):
             if values and len(values) not in (1, frame.channels):
                 raise InputError(f"mean and std need 1 or {frame.channels} values, not {values}")
         if own == Normalisation():
-            normalisation = Normalisation(loaded.mean, loaded.std, loaded.order)
+            normalisation = Normalisation(inputs.mean, inputs.std, inputs.order)
         else:
-            normalisation = own.then(self._given.get("mean"), self._given.get("std"))
-        network = _prepared(loaded.network, device)
-        adapter = adapt(network, loaded, self._normalisation or normalisation, device, examples[:5])
+            normalisation = followed_by(own, self._given.get("mean"), self._given.get("std"))
+        network = _prepared(self.network, device)
+        adapter = adapt(network, inputs, self._normalisation or normalisation, device, examples[:5])
         return Runner(
             adapter,
             frame,
@@ -223,12 +228,12 @@ class Classifier:
         )
 
     def class_names(self, classes: int) -> tuple[str, ...] | None:
-        names = self.loaded.class_names
+        names = self.inputs.class_names
         return names if names and len(names) == classes else None
 
     def weights_digest(self) -> str:
         """A hash of the weights. A plain function shows none, and is known by its scores alone."""
-        network = self.loaded.network
+        network = self.network
         digest = hashlib.sha256()
         for name in network.files() if isinstance(network, OnnxNetwork) else ():
             with (network.path.parent / name).open("rb") as file:  # type: ignore[union-attr]

@@ -5,6 +5,7 @@ The caller compares the result with the original, and drops it if they disagree.
 """
 
 import copy
+import io
 from collections import Counter
 from typing import Any
 
@@ -24,6 +25,22 @@ def private_copy(network: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     return copy.deepcopy(network, computed)
+
+
+def portable(network: Any) -> Any:
+    """What pickles into `network`. Compiled programs travel to workers in their own formats."""
+    is_compiled = isinstance(network, torch.export.ExportedProgram | torch.jit.ScriptModule)
+    return _Compiled(network) if is_compiled else network
+
+
+class _Compiled:
+    def __init__(self, network: Any) -> None:
+        self.network = network
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        library: Any = torch.jit if isinstance(self.network, nn.Module) else torch.export
+        library.save(self.network, buffer := io.BytesIO())
+        return library.load, (io.BytesIO(buffer.getvalue()),)
 
 
 def accelerated(network: nn.Module, example: Tensor) -> nn.Module:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from scoreguard.data.decode import Pixels
+from scoreguard.images.decode import Pixels
 
 PROBES = 6
 # Half precision moves scores by about 0.1% of their spread; fine-tuning by far more than this.
@@ -21,10 +21,10 @@ def probe_images(shape: tuple[int, int, int]) -> Pixels:
     return (np.rint(127.5 + 60 * waves) / 255).astype(np.float32)
 
 
-def difference(expected: NDArray[np.float32], seen: NDArray[np.float32]) -> float:
+def difference(expected: NDArray[np.float32], found: NDArray[np.float32]) -> float:
     """How far two fingerprints differ, as a share of the first one's spread over classes."""
-    if expected.shape != seen.shape or (np.isfinite(expected) != np.isfinite(seen)).any():
+    if expected.shape != found.shape or (np.isfinite(expected) != np.isfinite(found)).any():
         return np.inf
-    expected, seen = np.nan_to_num(expected), np.nan_to_num(seen)
+    expected, found = np.nan_to_num(expected), np.nan_to_num(found)
     spread = np.linalg.norm(expected - expected.mean(axis=1, keepdims=True))
-    return float(np.linalg.norm(seen - expected) / max(float(spread), 1e-30))
+    return float(np.linalg.norm(found - expected) / max(float(spread), 1e-30))

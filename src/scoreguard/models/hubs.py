@@ -5,13 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec.structs import asdict
 from PIL import Image
 from torch import Tensor, nn
 
 from scoreguard.errors import require
-from scoreguard.models.loaded import Loaded
+from scoreguard.models.inputs import Inputs, Loaded
 from scoreguard.models.outputs import multi_label_error
 from scoreguard.models.preprocessing import study
+from scoreguard.records import Scalars
 
 _PHOTOGRAPH = (360, 480)
 
@@ -72,17 +74,17 @@ def _with_transform(
     network: nn.Module, function: Callable[[Any], Any], channels: int, **known: Any
 ) -> Loaded:
     transform = study(function, (channels, *_PHOTOGRAPH))
-    found = {"size": transform.shape[1:], **vars(transform.normalisation), **known}
-    return Loaded(network, transform.shape[0], transform=transform, **found)
+    found: Any = {"size": transform.shape[1:], **asdict(transform.normalisation), **known}
+    return network, Inputs(transform.shape[0], transform=transform, **found)
 
 
-def _timm_crop(config: dict[str, Any]) -> dict[str, Any]:
+def _timm_crop(config: Any) -> Scalars:
     """A plain crop like the library's, for another --size or for an export without the library."""
     crop = None if config["crop_mode"] == "squash" else min(config["crop_pct"], 1.0)
     return {"crop": crop, "interpolation": config["interpolation"]}
 
 
-def _processor_crop(processor: Any) -> dict[str, Any]:
+def _processor_crop(processor: Any) -> Scalars:
     """As `_timm_crop`."""
     if hasattr(processor, "data_config"):
         return _timm_crop(processor.data_config)

@@ -1,16 +1,10 @@
 """From a model's name, file or object to something that can be called."""
 
-import importlib
-import importlib.util
-import inspect
 import os
-import sys
 import zipfile
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,8 +15,9 @@ from scoreguard.errors import InputError, ModelError, ScoreguardError, describe
 from scoreguard.files import PathLike
 from scoreguard.models import hubs
 from scoreguard.models.fast import private_copy
-from scoreguard.models.loaded import Loaded, from_input_shape
+from scoreguard.models.inputs import Inputs, Loaded, from_input_shape
 from scoreguard.models.onnx_network import load_onnx
+from scoreguard.plugins import built, load_named
 
 _NEEDS_ARCHITECTURE = (
     "is not a runnable model. If it holds weights alone (a state_dict), name the architecture "
@@ -39,7 +34,7 @@ def load_model(model: Any, weights: PathLike | None = None) -> Loaded:
         else:
             loaded = _from_object(model)
         if weights is not None:
-            _load_weights(loaded.network, Path(weights))
+            _load_weights(loaded[0], Path(weights))
     except ScoreguardError:
         raise
     except Exception as error:  # This runs the user's code, and other libraries' loaders.
@@ -54,7 +49,7 @@ def _by_name(name: str, *, pretrained: bool) -> Loaded:
         return hubs.load_hugging_face(name.removeprefix("hf:"))
     place, _, attribute = name.rpartition(":")
     if place and attribute.isidentifier():
-        return _from_code(place, attribute)
+        return _from_code(name)
     path = Path(name)
     if path.suffix == ".py" or not path.is_file():
         raise ModelError(
@@ -72,62 +67,13 @@ def _by_name(name: str, *, pretrained: bool) -> Loaded:
     raise ModelError(f"{name} {_NEEDS_ARCHITECTURE.replace('WEIGHTS', name)}")
 
 
-def load_function(function: Any, what: str) -> Callable[..., Any]:
-    """A function, or the one that "file.py:name" or "package.module:name" names."""
-    if isinstance(function, str):
-        place, _, attribute = function.rpartition(":")
-        if not place:
-            raise InputError(f"name the {what} as file.py:function, not as {function!r}")
-        try:
-            function = _named(place, attribute)[1]
-        except ScoreguardError:
-            raise
-        except Exception as error:  # This runs the user's code.
-            raise InputError(f"cannot load the {what} {function} ({describe(error)})") from error
-    if not callable(function):
-        raise InputError(f"the {what} must be a function, not a {type(function).__name__}")
-    return function
-
-
-def _named(place: str, attribute: str) -> tuple[ModuleType, Any]:
-    module = _import(place)
-    if not hasattr(module, attribute):
-        raise ModelError(f"{place} defines no {attribute!r}")
-    return module, getattr(module, attribute)
-
-
-def _from_code(place: str, attribute: str) -> Loaded:
-    module, model = _named(place, attribute)
-    if not isinstance(model, nn.Module) and callable(model) and _takes_no_arguments(model):
-        model = model()
-    loaded = _from_object(model)
-    return replace(loaded, class_names=loaded.class_names or _class_names(module))
-
-
-def _import(place: str) -> ModuleType:
-    is_file = place.endswith(".py")
-    if is_file and not Path(place).is_file():
-        raise ModelError(f"the file {place} does not exist")
-    # As for `python file.py` and `python -m`, the code may import its neighbours.
-    folder = str(Path(place).resolve().parent if is_file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.append(folder)
-    if not is_file:
-        return importlib.import_module(place)
-    name = f"scoreguard_model_{zlib.crc32(os.fsencode(Path(place).resolve())):x}"
-    spec = importlib.util.spec_from_file_location(name, place)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _takes_no_arguments(function: Any) -> bool:
+def _from_code(name: str) -> Loaded:
     try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return False
-    return inspect.isroutine(function) or inspect.isclass(function) or hasattr(function, "func")
+        module, model = load_named(name, "model")
+    except InputError as error:
+        raise ModelError(str(error)) from error
+    network, inputs = _from_object(built(model))
+    return network, replace(inputs, class_names=inputs.class_names or _class_names(module))
 
 
 def _from_object(model: Any) -> Loaded:
@@ -138,7 +84,7 @@ def _from_object(model: Any) -> Loaded:
     if not isinstance(model, nn.Module):
         if not callable(model):
             raise ModelError(f"a {type(model).__name__} is neither a module nor a function")
-        return Loaded(model, class_names=_class_names(model))
+        return model, Inputs(class_names=_class_names(model))
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     network = private_copy(getattr(model, "_orig_mod", model))
@@ -150,14 +96,14 @@ def _from_object(model: Any) -> Loaded:
         return hubs.describe_timm(network)
     if getattr(network, "name_or_path", None):
         return hubs.describe_hugging_face(network)
-    return Loaded(network, class_names=_class_names(network))
+    return network, Inputs(class_names=_class_names(network))
 
 
 def _from_graph(network: Any, input_names: Any, original: Any = None) -> Loaded:
     for node in (original or network).graph.find_nodes(op="placeholder"):
         if (input_names is None or node.name in input_names) and "val" in node.meta:
-            return from_input_shape(network, list(node.meta["val"].shape))
-    return Loaded(network)
+            return network, from_input_shape(list(node.meta["val"].shape))
+    return network, Inputs()
 
 
 def _class_names(owner: Any) -> tuple[str, ...] | None:

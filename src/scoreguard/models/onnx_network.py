@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from scoreguard.errors import describe, require
-from scoreguard.models.loaded import Loaded, from_input_shape
+from scoreguard.models.inputs import Loaded, from_input_shape
 from scoreguard.models.outputs import unwrap
 from scoreguard.terminal import notify
 
@@ -20,8 +21,8 @@ _INPUT_TYPES = {"tensor(float16)": "float16", "tensor(double)": "float64", "tens
 
 def load_onnx(path: Path) -> Loaded:
     network = OnnxNetwork(path)
-    loaded = from_input_shape(network, network.input.shape)
-    return replace(loaded, std=(1 / 255,)) if network.dtype == np.uint8 else loaded
+    inputs = from_input_shape(network.input.shape)
+    return network, replace(inputs, std=(1 / 255,)) if network.dtype == np.uint8 else inputs
 
 
 class OnnxNetwork:
@@ -42,7 +43,7 @@ class OnnxNetwork:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpacked, ({name: (self.path.parent / name).read_bytes() for name in self.files()},)
 
-    def __call__(self, images: Tensor) -> dict[str, Any]:
+    def __call__(self, images: Tensor) -> dict[str, NDArray[Any]]:
         images = images.round().clamp(0, 255) if self.dtype == np.uint8 else images
         pixels = np.ascontiguousarray(images.numpy(), self.dtype)
         outputs = self._session.run(None, {self.input.name: pixels})
@@ -96,12 +97,12 @@ class OnnxNetwork:
         expected = scores(example)
         with torch.enable_grad():
             inputs = example.clone().requires_grad_()
-            seen = unwrap(twin(inputs), len(example))
-            weights = torch.linspace(-1, 1, seen.shape[1] + 1)[1:]
-            (gradient,) = torch.autograd.grad((seen @ weights).sum(), inputs)
+            twins = unwrap(twin(inputs), len(example))
+            weights = torch.linspace(-1, 1, twins.shape[1] + 1)[1:]
+            (gradient,) = torch.autograd.grad((twins @ weights).sum(), inputs)
         is_coarse = self.dtype.itemsize < 4
         if (
-            not (seen - expected).abs().max()
+            not (twins - expected).abs().max()
             <= (1e-2 if is_coarse else 1e-3) * expected.abs().max()
         ):
             raise ValueError("the converted model's scores differ")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from scoreguard.detection.scores import PERCENTAGES, kind_of, to_logits
 from scoreguard.errors import ModelError
+from scoreguard.scores.kinds import PERCENTAGES, kind_of, to_logits
 
 _SCORE_KEYS = ("logits", "scores", "probabilities", "probs", "predictions", "output", "out")
 

@@ -12,33 +12,24 @@ import numpy as np
 import torch
 from PIL import Image
 
-from scoreguard.data.decode import Pixels, in_channels, to_pixels
 from scoreguard.errors import ModelError, UnreadableImageError, describe
+from scoreguard.images.decode import Pixels, in_channels, to_pixels
+from scoreguard.scores.provenance import Normalisation
 from scoreguard.tensors import to_numpy
 
 Shape = tuple[int, int, int]
 _MOST_SCALED_PIXELS = 25_000_000
 
 
-@dataclass(frozen=True)
-class Normalisation:
-    """A network's input is (pixels[order] - mean) / std. None leaves a step out."""
+def followed_by(first: Normalisation, mean: Any, std: Any) -> Normalisation:
+    scale = np.array(first.std or [1.0])
+    shift = np.add(first.mean or [0.0], scale * np.array(mean or [0.0]))
+    return _simplest(shift, scale * np.array(std or [1.0]), first.order)
 
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    order: tuple[int, ...] | None = None
 
-    def then(
-        self, mean: tuple[float, ...] | None, std: tuple[float, ...] | None
-    ) -> "Normalisation":
-        """This, followed by another mean and standard deviation."""
-        scale = np.array(self.std or [1.0])
-        shift = np.add(self.mean or [0.0], scale * np.array(mean or [0.0]))
-        return _simplest(shift, scale * np.array(std or [1.0]), self.order)
-
-    def is_close(self, other: "Normalisation") -> bool:
-        pairs = (self.mean or 0, other.mean or 0), (self.std or 1, other.std or 1)
-        return self.order == other.order and all(np.allclose(a, b, 1e-3, 1e-5) for a, b in pairs)
+def is_close(one: Normalisation, other: Normalisation) -> bool:
+    pairs = (one.mean or 0, other.mean or 0), (one.std or 1, other.std or 1)
+    return one.order == other.order and all(np.allclose(a, b, 1e-3, 1e-5) for a, b in pairs)
 
 
 @dataclass(frozen=True)

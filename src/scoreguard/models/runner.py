@@ -12,15 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from scoreguard.data.decode import Frame
-from scoreguard.detection.scores import to_logits
 from scoreguard.errors import ModelError, describe
+from scoreguard.images.decode import Frame
 from scoreguard.models import fast
 from scoreguard.models.adapter import Adapter
 from scoreguard.models.context import is_out_of_memory, neutral
 from scoreguard.models.fingerprint import PROBES
 from scoreguard.models.onnx_network import OnnxNetwork
 from scoreguard.models.outputs import Unsquashed, ends_in_sigmoids, multi_label_error, output_kind
+from scoreguard.scores.kinds import to_logits
 
 Forward = Callable[[Tensor], Tensor]
 Result = TypeVar("Result")
@@ -77,7 +77,7 @@ class Runner:
     def is_accelerated(self) -> bool:
         return self._scoring is not self.adapter
 
-    def scores(self, images: Tensor) -> Tensor:
+    def logits(self, images: Tensor) -> Tensor:
         """Float32 logits shaped (N, classes), in as many batches as it takes."""
         try:
             with torch.no_grad():
@@ -124,8 +124,7 @@ class Runner:
         self, images: Tensor, loss: Forward, *, rough: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of each image's `loss(logits)`; zero where not finite."""
-        logits, gradient = _gradient(lambda x: self.forward(x, rough=rough), images, loss)
-        return logits, gradient.nan_to_num_(0, 0, 0)
+        return gradient_of(lambda x: self.forward(x, rough=rough), images, loss)
 
     @cached_property
     def has_gradients(self) -> bool:
@@ -202,10 +201,10 @@ class Runner:
         grain = torch.randn(self._examples.shape, generator=torch.Generator().manual_seed(0))
         images = (self._examples + 0.02 * grain.to(self.device)).clamp(0, 1)
         gradient = self._in_parts(
-            lambda part: _gradient(forward, part, lambda z: z.amax(dim=1) - z.mean(dim=1))[1],
+            lambda part: gradient_of(forward, part, lambda z: z.amax(dim=1) - z.mean(dim=1))[1],
             images,
         )
-        return gradient.flatten(1).nan_to_num(0, 0, 0)
+        return gradient.flatten(1)
 
     def _quickest(self, graph: Adapter) -> Adapter:
         """The fast path, unless it fails or disagrees with the user's model."""
@@ -243,9 +242,9 @@ class Runner:
             )
 
 
-def _gradient(forward: Forward, images: Tensor, loss: Forward) -> tuple[Tensor, Tensor]:
+def gradient_of(forward: Forward, images: Tensor, loss: Forward) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():
         images = images.detach().requires_grad_()
         logits = forward(images)
         (gradient,) = torch.autograd.grad(loss(logits).sum(), images)
-    return logits.detach(), gradient
+    return logits.detach(), gradient.nan_to_num_(0, 0, 0)

@@ -1,23 +1,23 @@
 """Figure 1: a few images under each attack, titled with what the network calls them."""
 
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
-from scoreguard.attacks.driver import Sample, run
-from scoreguard.data.image_set import ImageSet
+from scoreguard.attacks.driver import AttackResult, Sample, run
+from scoreguard.attacks.registry import from_settings
 from scoreguard.files import atomic
+from scoreguard.images.image_set import ImageSet
 from scoreguard.models.classifier import Classifier
 from scoreguard.paper.networks import CLASSES
-from scoreguard.pipeline.mixture import from_settings
+from scoreguard.records import Scalars
 
 
 def draw_figure(
-    classifier: Classifier, images: ImageSet, attacks: dict[str, Any], path: Path
+    classifier: Classifier, images: ImageSet, attacks: dict[str, Scalars], path: Path
 ) -> None:
     sample = Sample.read(classifier, images, None)
-    rows: dict[str, Any] = {"Original": sample}
+    rows: dict[str, Sample | AttackResult] = {"Original": sample}
     rows |= {name: run(from_settings(settings), sample) for name, settings in attacks.items()}
     figure = Figure(figsize=(1.2 * len(images), 1.35 * len(rows)), layout="constrained")
     grid = figure.subplots(len(rows), len(images), subplot_kw={"xticks": [], "yticks": []})

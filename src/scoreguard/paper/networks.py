@@ -12,7 +12,11 @@ CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 
 def network(name: str) -> nn.Module:
     """The untrained "vgg19_bn", "googlenet" or "resnet18". It takes images normalised with
-    `MEAN` and `STD`, shaped (N, 3, 32, 32)."""
+    `MEAN` and `STD`, shaped (N, 3, 32, 32).
+
+    >>> paper.network("resnet18").fc.out_features
+    10
+    """
     (name,) = networks([name])
     return {"vgg19_bn": _vgg19, "googlenet": _googlenet, "resnet18": _resnet18}[name]()
 

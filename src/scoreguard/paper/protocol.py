@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
-from scoreguard.data.image_set import ImageSet
-from scoreguard.data.sources import open_images, open_training_images
-from scoreguard.detection.splits import FIT, TEST
-from scoreguard.detection.table import ScoreTable
+from scoreguard.attacks.registry import Wanted, read_attacks
+from scoreguard.detection.methods import METHODS
 from scoreguard.errors import InputError, OutputError
 from scoreguard.files import PathLike
+from scoreguard.generation.run_folder import SCORES, open_run
+from scoreguard.generation.scoring import Plan, generate
+from scoreguard.generation.settings import Settings
+from scoreguard.generation.survey import survey_images
+from scoreguard.images.image_set import ImageSet
+from scoreguard.images.sources import open_images, open_training_images
 from scoreguard.models.classifier import Classifier
 from scoreguard.models.context import choose_device, neutral
 from scoreguard.paper import tables
@@ -21,11 +26,8 @@ from scoreguard.paper.figure import draw_figure
 from scoreguard.paper.networks import CLASSES, MEAN, STD, network
 from scoreguard.paper.published import ATTACKS, NETWORKS, networks
 from scoreguard.paper.training import train
-from scoreguard.pipeline import mixture
-from scoreguard.pipeline.generation import Generation
-from scoreguard.pipeline.run_folder import SCORES, open_run
-from scoreguard.pipeline.shards import local_workers
-from scoreguard.pipeline.survey import survey
+from scoreguard.records import Json, Scalars, to_json
+from scoreguard.scores.table import FIT, TEST, ScoreTable
 
 FIGURE = "figure1.png"
 _FEWEST_IMAGES = 20
@@ -33,7 +35,11 @@ _FEWEST_IMAGES = 20
 
 @dataclass(frozen=True)
 class Scale:
-    """How much of the experiment to run for one network. The defaults are the paper's."""
+    """How much of the experiment to run for one network. The defaults are the paper's.
+
+    >>> paper.Scale(images=500, boundary_steps=1000).bim_steps
+    100
+    """
 
     images: int = 10_000
     boundary_images: int = 10_000
@@ -66,7 +72,7 @@ def reproduce(
     device: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
-) -> dict[str, Any]:
+) -> Json:
     """Write Tables 1 to 3 and Figure 1 to `out`, and return the tables. The same call resumes.
 
     Args:
@@ -74,42 +80,39 @@ def reproduce(
         weights: A folder with NAME.safetensors or NAME.pt for the networks that are trained.
         scale: By default what two cores can do; `Scale()` is the paper's.
         eight_bit: Make the attacks survive rounding to 8 bits, which the paper's need not.
+
+    >>> scale = paper.Scale(40, 40, 5, bim_steps=2, cw_rounds=2, epochs=1, training_images=40)
+    >>> list(paper.reproduce("run-paper", ["resnet18"], data=tiny_cifar, scale=scale)["networks"])
+    ['resnet18']
     """
     models = networks(models)
     if weights is not None and not Path(weights).is_dir():
         raise InputError(f"the weights folder {weights} does not exist")
     with open_run(out, (*tables.OUTPUTS, FIGURE), overwrite=overwrite) as folder:
         images, scored = open_images(data), {}
-        # Figure 1 shows ResNet18, or else the last of the others.
         for name in models:
             size = scale or _TWO_CORES[name]
-            settings = {"network": name, **asdict(size), "eight_bit": eight_bit, "seed": seed}
-            training = {key: settings.pop(key) for key in ("epochs", "training_images", "grow")}
+            protocol = {"network": name, **asdict(size), "eight_bit": eight_bit, "seed": seed}
+            training = {key: protocol.pop(key) for key in ("epochs", "training_images", "grow")}
             given = [Path(weights) / f"{name}.{end}" for end in ("safetensors", "pt") if weights]
             if path := next(filter(Path.exists, given), None):
                 training = {}
             elif not (path := Path(out) / name / _weights_name(size, seed)).exists():
-                train(
-                    name,
-                    open_training_images(data).sample(size.training_images, seed),
-                    path,
-                    epochs=size.epochs,
-                    grow=size.grow,
-                    seed=seed,
-                    device=choose_device(device),
-                    show=progress,
-                )
+                subset = open_training_images(data).sample(size.training_images, seed)
+                recipe: Any = {"epochs": size.epochs, "grow": size.grow, "seed": seed}
+                train(name, subset, path, **recipe, device=choose_device(device), show=progress)
             classifier = Classifier(
                 network(name), weights=path, mean=MEAN, std=STD, class_names=CLASSES, device=device
             )
-            scored[name] = _scores(
-                classifier, images, settings, training, Path(out) / name, overwrite, progress
+            settings = Settings(
+                seed, size.images, out=Path(out) / name, overwrite=overwrite, progress=progress
             )
+            scored[name] = _score_table(classifier, images, protocol, training, settings)
         result = tables.compute(scored)
-        sample = images.sample(8, seed)
-        figure = partial(draw_figure, classifier, sample, scored[name].info["attacks"])
+        sample = images.sample(8, seed)  # Figure 1 shows ResNet18, or else the last of the others.
+        figure = partial(draw_figure, classifier, sample, scored[name].provenance.attacks)
         folder.publish({**tables.outputs(result), FIGURE: figure})
-    return result
+    return to_json(result)
 
 
 def _weights_name(size: Scale, seed: int) -> str:
@@ -118,73 +121,62 @@ def _weights_name(size: Scale, seed: int) -> str:
     return f"weights-{size.epochs}-epochs{subset}{'-grown' * size.grow}-seed-{seed}.safetensors"
 
 
-def _scores(
+def _score_table(
     classifier: Classifier,
     everything: ImageSet,
-    settings: dict[str, Any],
-    training: dict[str, Any],
-    out: Path,
-    overwrite: bool,
-    show: bool,
+    protocol: Scalars,
+    training: Scalars,
+    settings: Settings,
 ) -> ScoreTable:
-    """One network's score table: read from `out` if it was finished with these settings."""
-    seed, runner = settings["seed"], classifier.runner_for(everything)
-    images = everything.sample(settings["images"], seed)
-    seen = survey(images, runner, CLASSES, show=show)
-    if len(seen) < _FEWEST_IMAGES or not seen.is_labelled:
+    """One network's score table: read from its folder if it was finished with this protocol."""
+    runner, images = (
+        classifier.runner_for(everything),
+        everything.sample(settings.limit, settings.seed),
+    )
+    survey, path = (
+        survey_images(images, classifier, runner, settings),
+        Path(settings.out or "", SCORES),
+    )
+    if len(survey) < _FEWEST_IMAGES or not survey.is_labelled:
         raise InputError(f"the experiment needs at least {_FEWEST_IMAGES} labelled images")
-    made_from = {
-        **settings,
-        "weights": classifier.weights_digest(),
-        "data": int(np.bitwise_xor.reduce(seen.digests)),
-    }
-    if (out / SCORES).exists():
-        finished = ScoreTable.read(out / SCORES)
-        if made_from.items() <= finished.info.get("protocol", {}).items():
+    data = int(np.bitwise_xor.reduce(survey.digests))
+    protocol = {**protocol, "weights": classifier.weights_digest(), "data": data}
+    if path.exists():
+        finished = ScoreTable.read(path)
+        if protocol.items() <= (finished.provenance.protocol or {}).items():
             return finished
-        if not overwrite:
+        if not settings.overwrite:
             raise OutputError(
-                f"{out / SCORES} was made with other weights, data or settings; "
+                f"{path} was made with other weights, data or settings; "
                 "choose another folder, or replace it with --overwrite (overwrite=True)"
             )
-    order = np.random.default_rng(seed).permutation(len(seen))
-    parts = np.where(order < 0.8 * len(seen), FIT, TEST)
-    with open_run(out, (SCORES,), overwrite=overwrite) as folder:
-        generation = Generation(
-            runner, seen, parts, None, folder, local_workers(runner), seed, show, as_in_paper=True
-        )
-        wanted = _recipes(settings, settings["boundary_images"] / len(seen))
-        generation.claim(classifier, wanted, method="reproduce")
-        # A rate near one half is the hardest to estimate, and FGSM the cheapest to try.
-        few = max(len(seen) // 10, 100)
-        recipes = generation.recipes(wanted, FIT, counts=(len(seen), 2 * few, few, few))
-        table = generation.table_with_views(recipes, 4)
+    order = np.random.default_rng(settings.seed).permutation(len(survey))
+    # A rate near one half is the hardest to estimate, and FGSM the cheapest to try.
+    few, wanted = max(len(survey) // 10, 100), _attacks(protocol, len(survey))
+    counts = len(survey), 2 * few, few, few
+    plan = Plan(wanted, METHODS["views"], 4, rare=(), as_in_paper=True, tuning_counts=counts)
+    with open_run(settings.out, (SCORES,), overwrite=settings.overwrite) as folder:
+        table = generate(
+            survey, np.where(order < 0.8 * len(survey), FIT, TEST), plan, folder, settings
+        ).table
         # Last, so that a resumed run does not classify every test image again.
-        is_all = len(images) == len(everything)
-        whole = seen if is_all else survey(everything, runner, CLASSES, show=show)
-        info = {**table.info, "protocol": made_from | training, "accuracy": whole.accuracy}
-        table = replace(table, info=info)
+        if len(images) < len(everything):
+            survey = survey_images(everything, classifier, runner, settings)
+        made = structs.replace(
+            table.provenance, protocol=protocol | training, accuracy=survey.accuracy
+        )
+        table = replace(table, provenance=made)
         folder.publish({SCORES: table.write})
     return table
 
 
-def _recipes(settings: dict[str, Any], boundary_share: float) -> mixture.Wanted:
-    texts = (
-        "fgsm",
-        f"bim:steps={settings['bim_steps']}",
-        f"boundary:steps={settings['boundary_steps']}",
-        f"cw:rounds={settings['cw_rounds']}",
-    )
-    quantize = str(settings["eight_bit"]).lower()
-    recipes = mixture.parse([f"{text}:quantize={quantize}" for text in texts], settings["seed"])
-    return mixture.Wanted(
-        [
-            replace(
-                recipe,
-                name=name,
-                is_bounded=False,
-                share=min(boundary_share, 1) if name == "Boundary" else 1,
-            )
-            for name, recipe in zip(ATTACKS, recipes, strict=True)
-        ]
+def _attacks(protocol: Any, images: int) -> Wanted:
+    text = "fgsm,bim:steps={bim_steps},boundary:steps={boundary_steps},cw:rounds={cw_rounds}"
+    texts = [
+        f"{each}:quantize={protocol['eight_bit']}" for each in text.format(**protocol).split(",")
+    ]
+    recipes = zip(ATTACKS, read_attacks(texts, protocol["seed"]).recipes, strict=True)
+    shares = {"Boundary": min(protocol["boundary_images"] / images, 1)}
+    return Wanted(
+        [replace(r, name=name, is_bounded=False, share=shares.get(name, 1)) for name, r in recipes]
     )

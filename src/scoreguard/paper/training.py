@@ -13,11 +13,11 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from scoreguard.data.decode import Frame
-from scoreguard.data.image_set import ImageSet
-from scoreguard.data.labels import class_indices
 from scoreguard.errors import InputError, OutputError
 from scoreguard.files import atomic, write_bytes
+from scoreguard.images.decode import Frame
+from scoreguard.images.image_set import ImageSet
+from scoreguard.images.labels import class_indices
 from scoreguard.models.fast import has_fast_bfloat16
 from scoreguard.paper.growth import grown, halved
 from scoreguard.paper.networks import CLASSES, MEAN, STD, network
@@ -150,7 +150,7 @@ class _Trainer:
     def state(self) -> list[Any]:
         return [self.network.state_dict(), self.adam.state_dict(), self.momenta]
 
-    def restore(self, weights: dict[str, Any], adam: dict[str, Any], momenta: list[Tensor]) -> None:
+    def restore(self, weights: dict[str, Tensor], adam: Any, momenta: list[Tensor]) -> None:
         self.network.load_state_dict(weights)
         self.adam.load_state_dict(adam)
         self.momenta = momenta

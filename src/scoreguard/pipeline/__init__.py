@@ -1,1 +1,1 @@
-"""The jobs that join a classifier to a detector: fit, check, evaluate and audit."""
+"""The jobs, each as a list of steps."""

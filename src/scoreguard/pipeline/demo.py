@@ -5,18 +5,23 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from scoreguard.data.decode import Pixels
 from scoreguard.files import PathLike
+from scoreguard.guard import Guard
+from scoreguard.images.decode import Pixels
 from scoreguard.models.classifier import Classifier
 from scoreguard.models.context import neutral
-from scoreguard.pipeline.fitting import fit
-from scoreguard.pipeline.guard import Guard
+from scoreguard.pipeline.fit import fit
 
+__all__ = ["digits", "train_network"]
 TRAINING_IMAGES = 700
 
 
 def digits() -> tuple[Pixels, NDArray[np.int64]]:
-    """The 1,797 handwritten digits of Alpaydin and Kaynak, shuffled, as 8-bit 16x16 images."""
+    """The 1,797 handwritten digits of Alpaydin and Kaynak, shuffled, as 8-bit 16x16 images.
+
+    >>> demo.digits()[0].shape
+    (1797, 1, 16, 16)
+    """
     from sklearn.datasets import load_digits
 
     data = load_digits()
@@ -27,6 +32,11 @@ def digits() -> tuple[Pixels, NDArray[np.int64]]:
 
 
 def train_network(images: Pixels, labels: NDArray[np.int64], seed: int = 0) -> nn.Module:
+    """A small convolutional network, trained on 16x16 grey images in a few seconds.
+
+    >>> demo.train_network(*(part[:100] for part in demo.digits())).training
+    False
+    """
     epochs, size = 20, 50
     inputs, targets = torch.tensor(images), torch.tensor(labels)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -54,11 +64,5 @@ def run_demo(
     network = train_network(images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES], seed)
     classifier = Classifier(network, device=device)
     classifier.name = "a small network on handwritten digits"
-    return fit(
-        classifier,
-        images[TRAINING_IMAGES:],
-        labels[TRAINING_IMAGES:],
-        seed=seed,
-        out=out,
-        overwrite=overwrite,
-    )
+    unseen = images[TRAINING_IMAGES:], labels[TRAINING_IMAGES:]
+    return fit(classifier, *unseen, seed=seed, out=out, overwrite=overwrite)

@@ -1,15 +1,19 @@
 """The report's charts, each as an embedded SVG picture."""
 
 import io
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
+from scoreguard.evaluation.metrics import Audit, MethodMetrics, Metrics
+from scoreguard.evaluation.rates import Rate
 from scoreguard.report.gallery import data_uri
 
-_COLOURS = {"views": "#0b6e99", "paper": "#d98600", "margin": "#8a8f98"}
+_COLOURS = defaultdict(lambda: "#6f42c1", views="#0b6e99", paper="#d98600", margin="#8a8f98")
 ATTACKERS = {
     "undefended": ("No detector", "#8a8f98"),
     "full_knowledge": ("Holds the detector file", "#b3261e"),
@@ -18,33 +22,34 @@ ATTACKERS = {
 }
 
 
-def roc(metrics: dict[str, Any]) -> str | None:
+def roc(metrics: Metrics) -> str | None:
     axes = _axes("False alarms", "Attacks caught (mean over attacks)")
-    for name, method in metrics["methods"].items():
-        if curves := [attack["roc"] for attack in method["attacks"].values() if attack["roc"]]:
-            mean = [sum(points) / len(points) for points in zip(*curves, strict=True)]
-            axes.plot(method["roc_false_alarms"], mean, label=name, color=_COLOURS[name])
+    for name, method in metrics.methods.items():
+        if curves := [attack.roc for attack in method.attacks.values() if attack.roc]:
+            axes.plot(
+                method.roc_false_alarms, np.mean(curves, axis=0), label=name, color=_COLOURS[name]
+            )
     axes.set_xscale("log")
-    axes.axvline(metrics["fpr"], color="black", linestyle=":", linewidth=1)
+    axes.axvline(metrics.fpr, color="black", linestyle=":", linewidth=1)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
     return _picture(axes)
 
 
-def histogram(method: dict[str, Any]) -> str | None:
+def histogram(method: MethodMetrics) -> str | None:
     axes = _axes("Suspicion score", "Share of images")
-    counts = method["histogram"]
     for name, colour in (("clean", "#0b6e99"), ("attacked", "#b3261e")):
-        shares = [count / max(sum(counts[name]), 1) for count in counts[name]]
-        axes.stairs(shares, counts["edges"], fill=True, alpha=0.55, label=name, color=colour)
-    axes.axvline(method["threshold"], color="black", linestyle=":", linewidth=1, label="threshold")
+        counts = np.array(getattr(method.histogram, name))
+        shares = counts / max(counts.sum(), 1)
+        axes.stairs(shares, method.histogram.edges, fill=True, alpha=0.55, label=name, color=colour)
+    axes.axvline(method.threshold, color="black", linestyle=":", linewidth=1, label="threshold")
     return _picture(axes, whole_range=False)
 
 
-def strength(metrics: dict[str, Any]) -> str | None:
+def strength(metrics: Metrics) -> str | None:
     axes = _axes("Size of the perturbation (L2)", "Attacks caught")
-    for name, method in metrics["methods"].items():
-        if bins := method["by_strength"]:
-            _band(axes, [b["l2"] for b in bins], bins, name, _COLOURS[name])
+    for name, method in metrics.methods.items():
+        if bins := method.by_strength:
+            _band(axes, [b.l2 for b in bins], bins, name, _COLOURS[name])
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.xaxis.set_minor_formatter(
@@ -53,32 +58,24 @@ def strength(metrics: dict[str, Any]) -> str | None:
     return _picture(axes)
 
 
-def evasion(audit: dict[str, Any]) -> str | None:
+def evasion(audit: Audit) -> str | None:
     axes = _axes(
         "Attacker's budget (largest change of a pixel, of 255)", "Misclassified and unflagged"
     )
-    levels = [255 * budget["epsilon"] for budget in audit["budgets"]]
+    levels = [255 * budget.epsilon for budget in audit.budgets]
     for name, (title, colour) in ATTACKERS.items():
-        if name in audit["budgets"][0]["attackers"]:
-            _band(
-                axes,
-                levels,
-                [budget["attackers"][name] for budget in audit["budgets"]],
-                title,
-                colour,
-            )
+        if name in audit.budgets[0].attackers:
+            _band(axes, levels, [budget.attackers[name] for budget in audit.budgets], title, colour)
     axes.set_xscale("log")
     axes.set_xticks(levels, [f"{level:.3g}" for level in levels])
     axes.xaxis.set_minor_formatter(NullFormatter())
     return _picture(axes)
 
 
-def _band(
-    axes: Axes, positions: list[float], rates: list[dict[str, Any]], label: str, colour: str
-) -> None:
-    low, middle, high = ([rate[key] for rate in rates] for key in ("low", "rate", "high"))
-    axes.plot(positions, middle, marker="o", markersize=4, label=label, color=colour)
-    axes.fill_between(positions, low, high, color=colour, alpha=0.12, linewidth=0)
+def _band(axes: Axes, places: list[float], rates: Sequence[Rate], label: str, colour: str) -> None:
+    low, middle, high = np.array([(rate.low, rate.rate, rate.high) for rate in rates], float).T
+    axes.plot(places, middle, marker="o", markersize=4, label=label, color=colour)
+    axes.fill_between(places, low, high, color=colour, alpha=0.12, linewidth=0)
 
 
 def _axes(across: str, up: str) -> Axes:

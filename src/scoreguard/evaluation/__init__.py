@@ -1,0 +1,1 @@
+"""Measuring a detector: rates, metrics and the audit."""

@@ -1,0 +1,122 @@
+"""Measuring detectors on the test part of a score table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import asdict
+from numpy.typing import NDArray
+
+from scoreguard.detection.calibration import clean_images_needed
+from scoreguard.detection.detector import Detector
+from scoreguard.detection.methods import BASELINES, Method
+from scoreguard.detection.svm import Tuning
+from scoreguard.evaluation import metrics as m
+from scoreguard.evaluation.rates import Rate, auroc, mean_rate, rate
+from scoreguard.scores.sides import RARE, sides_of, with_rare_classes
+from scoreguard.scores.table import CALIBRATION, FIT, HARMLESS, OWN, TEST, ScoreTable
+
+_ROC_ALARMS = np.geomspace(0.002, 1, 40)
+_STRENGTH_BINS = 8
+
+
+def fit_beside_baselines(
+    table: ScoreTable, method: Method, fpr: float, seed: int
+) -> tuple[Detector, m.Metrics]:
+    """The detector asked for, and its metrics beside those of the baselines."""
+    names = dict.fromkeys([*BASELINES, method.name])
+    detectors = {name: Detector.from_table(table, name, fpr, Tuning(seed)) for name in names}
+    return detectors[method.name], measure(table, detectors[method.name], list(detectors.values()))
+
+
+def measure(table: ScoreTable, chosen: Detector, compared: Sequence[Detector] = ()) -> m.Metrics:
+    table, attacks = with_rare_classes(table), table.attacks()
+    # A rare class has few images, so those that calibrate are attacked too.
+    test = table[(table.part == TEST) | ((table.part == CALIBRATION) & table.is_attacked)]
+    return m.Metrics(
+        format_version=m.FORMAT_VERSION,
+        method=chosen.method,
+        fpr=chosen.fpr,
+        views=chosen.provenance.views,
+        passes_per_image=chosen.passes,
+        images={
+            FIT: int((table.is_clean & (table.part == FIT)).sum()),
+            CALIBRATION: len(chosen.calibration),
+            TEST: int(test.is_clean.sum()),
+        },
+        attacks={name: _attack(table, name) for name in attacks},
+        methods={d.method: _method(test[test.success], d, attacks) for d in compared or [chosen]},
+        notices=[],
+        rare_classes=list(map(chosen.provenance.class_name, table.provenance.rare or ())),
+    )
+
+
+def _attack(table: ScoreTable, name: str) -> m.AttackFacts:
+    def median(norms: NDArray[Any]) -> float | None:
+        norms = norms[rows & table.success & np.isfinite(norms)]
+        return float(np.median(norms)) if len(norms) else None
+
+    rows, provenance = table.attack == name, table.provenance
+    success = rate(table.success[rows & ((table.label >= 0) | (name != OWN))])
+    settings, rare = provenance.attacks.get(name), provenance.rare_attacks.get(name)
+    return m.AttackFacts(settings, success, median(table.l2), median(table.linf), rare)
+
+
+def _method(test: ScoreTable, detector: Detector, attacks: list[str]) -> m.MethodMetrics:
+    # A row that cannot be judged is flagged, as it is in `check`.
+    scores = np.nan_to_num(detector.suspicion(test.logits), nan=detector.calibration[-1] + 1)
+    (_, flagged), clean, attacked = detector.verdict(scores), test.is_clean, test.is_attacked
+    rows, sides = {name: test.attack == name for name in attacks}, sides_of(test)
+    can_be_strict = len(detector.calibration) >= clean_images_needed(0.01)
+    strictly = detector.with_fpr(0.01).verdict(scores)[1] if can_be_strict else None
+    thresholds = np.quantile(scores[clean], 1 - _ROC_ALARMS) if clean.any() else np.zeros(0)
+    predicted, edges = test.logits[:, 0].argmax(axis=1), np.histogram_bin_edges(scores, 40)
+
+    def caught(hits: NDArray[np.bool_], *chosen: NDArray[np.bool_]) -> Rate:
+        """The mean over the sides, of each side's mean over the attacks."""
+        cells = [[cell for r in chosen if (cell := r & side).any()] for side in sides.values()]
+        return mean_rate(
+            [hits[cell] for side in cells for cell in side],
+            [test.source[cell] for side in cells for cell in side],
+            [1 / len(side) for side in cells for _ in side],
+        )
+
+    def by_attack(r: NDArray[np.bool_]) -> m.Caught:
+        roc = (scores[r, None] > thresholds).mean(axis=0).round(4).tolist() if r.any() else []
+        strict = None if strictly is None else caught(strictly, r)
+        return m.Caught(caught(flagged, r), strict, auroc(scores[clean], scores[r]), roc)
+
+    def by_side(side: NDArray[np.bool_]) -> m.Side:
+        each = {name: caught(flagged, r & side) for name, r in rows.items()}
+        mean = caught(flagged, *(r & side for r in rows.values()))
+        return m.Side(mean, rate(flagged[clean & side]), each)
+
+    def by_class(label: int) -> m.ClassRate:
+        alarms = rate(flagged[clean & (predicted == label)])
+        return m.ClassRate(**asdict(alarms), name=detector.provenance.class_name(label))
+
+    return m.MethodMetrics(
+        detection_rate=caught(flagged, *rows.values()),
+        false_alarm_rate=rate(flagged[clean]),
+        false_alarms_after={
+            name.removeprefix(HARMLESS): rate(flagged[test.attack == name])
+            for name in np.unique(test.attack[~clean & ~attacked]).tolist()
+        },
+        false_alarms_by_class=list(map(by_class, np.unique(predicted[clean]).tolist())),
+        attacks={name: by_attack(r) for name, r in rows.items()},
+        roc_false_alarms=_ROC_ALARMS.round(5).tolist(),
+        threshold=detector.threshold,
+        histogram=m.Histogram(
+            edges.tolist(), *(np.histogram(scores[r], edges)[0].tolist() for r in (clean, attacked))
+        ),
+        by_strength=_by_strength(test.l2[attacked], flagged[attacked]),
+        sides={name: by_side(side) for name, side in sides.items() if RARE in sides},
+    )
+
+
+def _by_strength(l2: NDArray[Any], flagged: NDArray[np.bool_]) -> list[m.StrengthRate]:
+    known = np.flatnonzero(l2 > 0)
+    if len(known) < 2 * _STRENGTH_BINS:
+        return []
+    bins = np.array_split(known[np.argsort(l2[known])], _STRENGTH_BINS)
+    return [m.StrengthRate(**asdict(rate(flagged[r])), l2=float(np.median(l2[r]))) for r in bins]

@@ -1,0 +1,1 @@
+"""Score tables from images: the survey, shards, run folders and Ray."""

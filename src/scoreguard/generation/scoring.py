@@ -1,0 +1,217 @@
+"""Making a score table: tune the attacks, choose the views, and run the shards that are missing."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from scoreguard import __version__
+from scoreguard.attacks import mixture
+from scoreguard.attacks.registry import Recipe, Wanted, from_settings, named_apart
+from scoreguard.detection.methods import Method
+from scoreguard.generation.assignment import Assignment
+from scoreguard.generation.own_attacks import read_own_attacks
+from scoreguard.generation.ray_workers import ray_workers
+from scoreguard.generation.run_folder import RunFolder
+from scoreguard.generation.settings import Settings
+from scoreguard.generation.shards import Shard, Workers, local_workers
+from scoreguard.generation.survey import Survey
+from scoreguard.models.identity import describe_model
+from scoreguard.scores.kinds import LOGITS, usual_looks
+from scoreguard.scores.provenance import Provenance
+from scoreguard.scores.sides import COMMON, RARE, rare_classes
+from scoreguard.scores.table import CALIBRATION, FIT, OWN, TEST, ScoreTable
+from scoreguard.terminal import notify, progress
+from scoreguard.views import View
+
+
+@dataclass(frozen=True)
+class Plan:
+    attacks: Wanted
+    method: Method
+    views: int | Sequence[View]
+    """The views to score, or how many of the method's to choose."""
+    adversarial: Any = None
+    rare: Sequence[int] | None = None
+    """The rare classes, where they are not to be read off the labels."""
+    as_in_paper: bool = False
+    """Attack misclassified images too, count failed attacks, and make no harmless changes."""
+    tuning_counts: Sequence[int] | None = None
+    """On how many images to tune each attack."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    table: ScoreTable
+    survey: Survey
+    parts: NDArray[np.str_]
+    recipes: Sequence[Recipe]
+    views: Sequence[View]
+    notices: list[str]
+
+
+def generate(
+    survey: Survey, parts: NDArray[np.str_], plan: Plan, folder: RunFolder, settings: Settings
+) -> Scored:
+    """Score the surveyed images, clean and attacked. What `folder` holds already is kept."""
+    folder.spare([*survey.classifier.files, *survey.images.files, plan.adversarial])
+    own = (
+        None
+        if plan.adversarial is None
+        else read_own_attacks(plan.adversarial, survey, parts, settings)
+    )
+    notices = [*survey.notices, *(own.notices if own else ())]
+    for notice in notices[len(survey.notices) :]:
+        notify(notice)
+    rare = rare_classes(survey.labels) if plan.rare is None else plan.rare
+    assignment = Assignment(
+        survey, parts, own, rare, settings.seed, plan.as_in_paper, plan.method.learns_harmless
+    )
+    with (
+        ray_workers(survey.classifier, survey.runner, settings.ray)
+        if settings.ray
+        else local_workers(survey.runner)
+    ) as workers:
+        work = _Work(assignment, plan, folder, workers, settings.progress)
+        work.claim()
+        recipes = work.recipes()
+        table, views = work.table(recipes)
+    table = replace(table, provenance=_provenance(table, assignment, recipes, views))
+    return Scored(table, survey, parts, recipes, views, notices)
+
+
+def _provenance(
+    table: ScoreTable, assignment: Assignment, recipes: Sequence[Recipe], views: Sequence[View]
+) -> Provenance:
+    survey, parts, runner = assignment.survey, assignment.parts, assignment.survey.runner
+    return Provenance(
+        output=runner.output,
+        outputs=runner.outputs,
+        class_names=survey.class_names,
+        looks=usual_looks(table.logits[:, 0]) if runner.output == LOGITS else [],
+        views=[view.name for view in views],
+        own_views={view.name: view.fingerprint(runner.frame.shape) for view in views if view.own},
+        attacks={r.name: r.attack.settings() for r in recipes if r.side != RARE},
+        rare=list(assignment.rare),
+        rare_attacks={r.name: r.attack.settings() for r in recipes if r.side == RARE},
+        model=describe_model(survey.classifier, runner),
+        seen={part: survey.digests[parts == part].tobytes().hex() for part in (FIT, CALIBRATION)},
+    )
+
+
+@dataclass(frozen=True)
+class _Work:
+    assignment: Assignment
+    plan: Plan
+    folder: RunFolder
+    workers: Workers
+    show: bool
+
+    def claim(self) -> None:
+        """Tie the run folder to everything that its shards depend on."""
+        survey, own, views = self.assignment.survey, self.assignment.own, self.plan.views
+        data: list[NDArray[Any]] = [survey.rows, survey.digests, survey.thumbnails, survey.labels]
+        data += [own.survey.digests, own.success] if own else []
+        model, shape = describe_model(survey.classifier, survey.runner), survey.runner.frame.shape
+        recipes = [
+            (r.name, r.share, r.success, r.attack.identity()) for r in self.plan.attacks.recipes
+        ]
+        identity = {
+            "scoreguard version": __version__,
+            "model": survey.classifier.weights_digest() if self.folder.path else None,
+            "model behaviour": np.nan_to_num(survey.runner.fingerprint),
+            "preprocessing": structs.replace(model, name="", fingerprint=[]),
+            "data": hashlib.sha256(b"".join(part.tobytes() for part in data)).hexdigest(),
+            "split": hashlib.sha256(self.assignment.parts.tobytes()).hexdigest(),
+            "seed": self.assignment.seed,
+            "attacks": [self.plan.attacks.has_default, recipes, self.assignment.rare],
+            "method": self.plan.method.name,
+            "views": views
+            if isinstance(views, int)
+            else [(v.name, v.own and np.round(v.fingerprint(shape), 2)) for v in views],
+        }
+        self.folder.claim(identity)
+
+    def recipes(self) -> list[Recipe]:
+        """The wanted attacks, tuned to the model for each side."""
+        if self.show and (self.plan.attacks.has_default or self.plan.attacks.recipes):
+            notify("Tuning the attacks to the model.")
+        sides = (COMMON, RARE) if self.assignment.rare else (None,)
+        return [replace(r, side=side) for side in sides for r in named_apart(self._tuned(side))]
+
+    def table(self, recipes: Sequence[Recipe]) -> tuple[ScoreTable, Sequence[View]]:
+        """The table and its views. Only some fitting images are scored under every candidate."""
+        assignment, method, most = self.assignment, self.plan.method, self.plan.views
+        if not (isinstance(most, int) and most and method.views):
+            views = () if isinstance(most, int) or not method.views else most
+            return self._run("Attacking", assignment.shards(recipes, [], invert=True), views), views
+        channels = assignment.survey.runner.frame.channels
+        candidates = list(map(View, method.candidates(channels, bool(assignment.rare))))
+        trial = assignment.trial(600 if self._is_small else 120)
+        first = self._run(
+            "Trying views", assignment.shards(recipes, trial, invert=False), candidates
+        )
+        counted = replace(
+            first,
+            success=first.success | self.plan.as_in_paper,
+            provenance=Provenance(rare=list(assignment.rare)),
+        )
+        positions = self.folder.remembered(
+            "views", lambda: method.choose_views(counted, most, assignment.seed)
+        )
+        chosen = [candidates[position] for position in positions]
+        rest = self._run("Attacking", assignment.shards(recipes, trial, invert=True), chosen)
+        return ScoreTable.join([first.with_views(positions), rest]), chosen
+
+    @property
+    def _is_small(self) -> bool:
+        return math.prod(self.assignment.survey.runner.frame.size) <= 96 * 96
+
+    def _tuned(self, side: str | None) -> list[Recipe]:
+        assignment, wanted, shrink = self.assignment, self.plan.attacks, 1 if self._is_small else 4
+        part, is_lopsided = FIT if FIT in assignment.parts else TEST, bool(assignment.rare)
+        sample = cache(lambda count: assignment.sample(part, count, side))
+        usual = [min(max(len(assignment.survey) // 5, 96), 400) // shrink] * len(wanted.recipes)
+
+        def default() -> list[Any]:
+            found = mixture.default_mixture(sample(96 // shrink), assignment.seed, is_lopsided)
+            return [(recipe.name, recipe.attack.settings(), recipe.share) for recipe in found]
+
+        stored = self.folder.remembered(f"default-{side}", default) if wanted.has_default else []
+        recipes = [Recipe(name, from_settings(settings), share) for name, settings, share in stored]
+        for place, (recipe, count) in enumerate(
+            zip(wanted.recipes, self.plan.tuning_counts or usual, strict=True)
+        ):
+            # Only the tuned settings are stored, so that the attack stays the user's own object.
+            tune = partial(mixture.tuned_settings, recipe, sample(count), is_lopsided)
+            changes = self.folder.remembered(f"attack-{place}-{side}", tune)
+            recipes.append(replace(recipe, attack=replace(recipe.attack, **changes)))
+        return recipes
+
+    def _run(self, title: str, planned: Iterable[Shard], views: Sequence[View]) -> ScoreTable:
+        survey, own = self.assignment.survey, self.assignment.own
+        shards = [replace(shard, views=tuple(views)) for shard in planned]
+        tables = {s.key: table for s in shards if (table := self.folder.shard(s.key)) is not None}
+        missing = [shard for shard in shards if shard.key not in tables]
+        images = {OWN: own.survey.images} if own else {}
+        work = (
+            (s, images.get(s.name, survey.images).read(s.rows, survey.runner.frame).pixels)
+            for s in missing
+        )
+        with progress(title, sum(shard.cost for shard in missing), show=self.show) as advance:
+            for shard, table in self.workers(work):
+                self.folder.store(shard.key, table)
+                tables[shard.key] = table
+                advance(shard.cost)
+        return ScoreTable.join(
+            [
+                own.annotate(tables[s.key], s.rows) if own and s.name == OWN else tables[s.key]
+                for s in shards
+            ]
+        )

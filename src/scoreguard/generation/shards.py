@@ -1,0 +1,108 @@
+"""The unit of work: a few images, one thing done to them, and their scores under the views."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from scoreguard.attacks.base import COUNTS, Attack
+from scoreguard.attacks.driver import Sample, run
+from scoreguard.attacks.geometry import length
+from scoreguard.images import harmless
+from scoreguard.images.decode import Pixels
+from scoreguard.models.context import neutral
+from scoreguard.models.runner import Runner
+from scoreguard.records import to_text
+from scoreguard.scores.table import FIT, HARMLESS, ScoreTable
+from scoreguard.views import View, view_logits
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Everything that decides a shard's rows, other than the model and the pixels."""
+
+    name: str
+    """"clean", "harmless:KIND", or an attack's name."""
+    attack: Attack | None
+    rows: NDArray[np.int64]
+    """Positions in the image set that the pixels come from."""
+    sources: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    parts: NDArray[np.str_]
+    seed: int
+    views: tuple[View, ...] = ()
+    copy: int = 0
+    """Above 0, the images are first shifted and shaded a little, to stand in for further ones."""
+
+    def select(self, rows: NDArray[np.int64]) -> "Shard":
+        chosen: Any = {k: v[rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **chosen)
+
+    @cached_property
+    def key(self) -> str:
+        what = self.name, self.attack and self.attack.identity(), [view.name for view in self.views]
+        text = to_text(
+            [what, self.rows, self.sources, self.labels, self.parts, self.seed, self.copy]
+        )
+        return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+    @property
+    def cost(self) -> int:
+        """Roughly in forward passes, so that the progress bar's time left means something."""
+        steps = 0
+        if attack := self.attack:
+            steps, rounds, samples = (getattr(attack, name, None) or 1 for name in COUNTS)
+            steps *= min(rounds, 4) * samples * (1 + attack.needs_gradients)
+        return len(self.rows) * (1 + len(self.views) + steps)
+
+
+Work = Iterable[tuple[Shard, Pixels]]
+Workers = Callable[[Work], Iterator[tuple[Shard, ScoreTable]]]
+"""Runs shards somewhere, and yields each with its table in any order."""
+
+
+@contextmanager
+def local_workers(runner: Runner) -> Iterator[Workers]:
+    yield lambda work: ((shard, score_shard(runner, shard, pixels)) for shard, pixels in work)
+
+
+@neutral()
+def score_shard(runner: Runner, shard: Shard, pixels: Pixels) -> ScoreTable:
+    """The one shard function, for local runs and Ray alike."""
+    originals = images = torch.tensor(pixels)
+    success = kept = torch.ones(len(images), dtype=torch.bool)
+    if shard.attack:
+        if shard.copy:
+            rng = np.random.default_rng([shard.seed, shard.copy, zlib.crc32(shard.name.encode())])
+            originals = torch.from_numpy(
+                np.stack([harmless.another_shot(image, rng) for image in pixels])
+            )
+        sample = Sample.of(runner, originals, torch.tensor(shard.labels))
+        result, kept = run(shard.attack, sample), sample.correct if shard.copy else kept
+        images, success = result.images, result.success
+    elif shard.name.startswith(HARMLESS):
+        kind = shard.name.removeprefix(HARMLESS)
+        changed = [
+            harmless.change(
+                kind, image, np.random.default_rng([shard.seed, source]), varied=part == FIT
+            )
+            for image, source, part in zip(pixels, shard.sources, shard.parts, strict=True)
+        ]
+        images = torch.from_numpy(np.stack(changed))
+    return ScoreTable.of(
+        view_logits(runner, shard.views, images.numpy()),
+        shard.sources,
+        shard.parts,
+        shard.name,
+        success=success.numpy(),
+        label=shard.labels,
+        l2=length(images - originals).numpy(),
+        linf=length(images - originals, torch.inf).numpy(),
+    )[kept.numpy()]

@@ -1,0 +1,141 @@
+"""A detector joined to its classifier, which checks images."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from scoreguard.detection.detector import Detector
+from scoreguard.detection.verdicts import Verdicts
+from scoreguard.errors import InputError
+from scoreguard.files import PathLike
+from scoreguard.generation.settings import Settings
+from scoreguard.generation.survey import Survey, open_clean, survey_clean
+from scoreguard.images.image_set import ImageSet
+from scoreguard.images.sources import open_everything, open_images
+from scoreguard.models.classifier import Classifier, as_classifier
+from scoreguard.models.context import neutral
+from scoreguard.models.identity import attach
+from scoreguard.records import Json
+from scoreguard.scores.table import CALIBRATION, FIT
+from scoreguard.terminal import PassedOver, notify
+from scoreguard.views.naming import Views, saved_views
+from scoreguard.views.readings import Checker
+
+Stream = Iterator[tuple[list[str], Verdicts]]
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(Checker):
+    """Checks images. `fit` makes one, and so does `load` when it is given the model.
+
+    >>> guard.views, guard.detector.fpr
+    (['median'], 0.05)
+    """
+
+    classifier: Classifier = field(repr=False)
+    metrics: Json | None = field(default=None, repr=False)
+    """What `fit` measured, as in metrics.json. None for a guard that was loaded from a file."""
+
+    @staticmethod
+    @neutral()
+    def attach(detector: Detector, model: Any, views: Views = ()) -> "Guard":
+        """Join a detector to `model`, with the saved preprocessing, if it is the right model."""
+        classifier, runner = attach(detector.provenance, detector.classes, as_classifier(model))
+        transforms = saved_views(detector.provenance, views, runner.frame.shape)
+        return Guard(detector, runner, transforms, classifier)
+
+    @property
+    def views(self) -> list[str]:
+        return [view.name for view in self.transforms]
+
+    def check(self, images: Any, fpr: float | None = None) -> Verdicts:
+        """Judge images in any form that `fit` takes. `fpr` overrides the detector's own.
+
+        >>> attacked = attacks.DDN(steps=12)(model, images[200:220]).images
+        >>> bool(guard.check(attacked).flagged.mean() > 0.8)
+        True
+        """
+        parts = [verdicts for _, verdicts in self.stream(images, fpr)]
+        return Verdicts.join(parts or [self.files(ImageSet.join([]), [])])
+
+    def stream(self, images: Any, fpr: float | None = None) -> Stream:
+        """`check` in flat memory: the names and verdicts of one batch at a time.
+
+        >>> [(names, len(verdicts)) for names, verdicts in guard.stream(images[:2])]
+        [(['0', '1'], 2)]
+        """
+        guard = replace(self, detector=self.detector.with_fpr(fpr))
+        if isinstance(images, str | os.PathLike) and Path(images).is_dir():
+            yield from guard.stream_paths([images], passed_over := PassedOver())
+            if passed_over.count:
+                notify(str(passed_over))
+            return
+        opened, size = (
+            open_images(images, channels=self.runner.frame.channels),
+            self.runner.batch_size,
+        )
+        for start in range(0, len(opened), size):
+            rows = range(start, min(start + size, len(opened)))
+            yield list(map(opened.name, rows)), guard.files(opened, rows)
+
+    def stream_paths(self, paths: Iterable[PathLike], passed_over: PassedOver) -> Stream:
+        """`stream` over files and everything in folders, without listing them first."""
+        size, channels, count = self.runner.batch_size, self.runner.frame.channels, 0
+        for part in open_everything(map(Path, paths), size, channels, passed_over):
+            count += len(part)
+            yield from self.stream(part)
+        if not count:
+            raise InputError(f"found no images to check. {passed_over}".strip(" ."))
+
+    @neutral()
+    def calibrate(
+        self,
+        images: Any,
+        fpr: float | None = None,
+        *,
+        limit: int | None = None,
+        progress: bool = True,
+    ) -> "Guard":
+        """The same guard, with its threshold set on fresh clean images. No attack runs.
+
+        >>> guard.calibrate(images[200:400], fpr=0.01).detector.fpr
+        0.01
+        """
+        settings = Settings(limit=limit, use_labels=False, progress=progress)
+        survey, old = self.survey(images, None, settings, without=[FIT]), self.detector.provenance
+        provenance = structs.replace(
+            old, seen={**old.seen, CALIBRATION: survey.digests.tobytes().hex()}
+        )
+        detector = replace(self.detector, provenance=provenance)
+        detector = detector.calibrated_on(self.logits(survey.images, survey.rows), fpr)
+        return replace(self, detector=detector, metrics=None).knowing_flaws(
+            survey.images, survey.rows
+        )
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the detector, without the model. A file is replaced only with `overwrite`.
+
+        >>> guard.save("guard.safetensors")
+        """
+        self.detector.save(path, overwrite=overwrite)
+
+    def survey(
+        self,
+        images: Any,
+        labels: Any,
+        settings: Settings,
+        without: Iterable[str] = (FIT, CALIBRATION),
+    ) -> Survey:
+        """Survey clean images, less those that went into these parts of the detector."""
+        opened, provenance = (
+            open_clean(images, labels, self.runner.frame.channels, settings),
+            self.detector.provenance,
+        )
+        used = bytes.fromhex("".join(provenance.seen[part] for part in without))
+        return survey_clean(
+            opened, self.classifier, self.runner, settings, provenance.class_names, used
+        )

@@ -1,0 +1,44 @@
+"""Changes that images meet in honest use, and that a detector should let through."""
+
+import numpy as np
+from PIL import Image
+
+from scoreguard.images.decode import Frame, Pixels, decode, encode, to_pillow
+
+KINDS = ("noise", "jpeg", "resize")
+DESCRIPTIONS = {
+    "noise": "Gaussian noise with a standard deviation of 4/255",
+    "jpeg": "JPEG at quality 75",
+    "resize": "Shrunk to 75% and enlarged again",
+    "readings": "Files that services read in several ways, under all of them",
+}
+
+
+def change(kind: str, image: Pixels, rng: np.random.Generator, *, varied: bool = False) -> Pixels:
+    """Apply one of `KINDS` as `DESCRIPTIONS` states it or, if `varied`, at a random strength."""
+    if kind == "noise":
+        deviation = rng.uniform(2, 5.5) if varied else 4
+        noisy = image * 255 + rng.normal(0, deviation, image.shape)
+        return np.rint(noisy).clip(0, 255).astype(np.float32) / np.float32(255)
+    channels, height, width = image.shape
+    if channels not in (1, 3):
+        return np.concatenate([change(kind, band[None], rng, varied=varied) for band in image])
+    frame = Frame(channels, height, width)
+    if kind == "jpeg":
+        return decode(
+            encode(image, "JPEG", quality=int(rng.integers(60, 96)) if varied else 75), frame
+        )
+    scale = rng.uniform(0.65, 0.95) if varied else 0.75
+    size = (max(1, round(width * scale)), max(1, round(height * scale)))
+    return decode(to_pillow(image).resize(size, Image.Resampling.BILINEAR), frame)
+
+
+def another_shot(image: Pixels, rng: np.random.Generator) -> Pixels:
+    """Shifted by up to a sixteenth, and a little brighter or darker. No model should mind that."""
+    reach = [max(1, side // 16) for side in image.shape[1:]]
+    top, left = (rng.integers(2 * most + 1) for most in reach)
+    padded = np.pad(image, [(0, 0), *((most, most) for most in reach)], mode="edge")
+    shifted = padded[:, top : top + image.shape[1], left : left + image.shape[2]]
+    return np.rint(shifted * (255 * rng.uniform(0.85, 1.1))).clip(0, 255).astype(
+        np.float32
+    ) / np.float32(255)

@@ -1,1 +1,0 @@
-"""Attacks on the classifier and its detector together, for the audit."""

@@ -1,0 +1,84 @@
+"""The main job: from a classifier and images to a calibrated detector."""
+
+from dataclasses import replace
+from typing import Any, Unpack
+
+from msgspec import structs
+
+from scoreguard.attacks.mixture import wanted_attacks
+from scoreguard.attacks.registry import Attacks
+from scoreguard.detection.methods import Method, method_for
+from scoreguard.detection.splits import assign_parts
+from scoreguard.evaluation.assessment import completed, gallery
+from scoreguard.evaluation.campaign import short_audit
+from scoreguard.evaluation.measuring import fit_beside_baselines
+from scoreguard.generation.run_folder import FIT_OUTPUTS, open_run
+from scoreguard.generation.scoring import Plan, generate
+from scoreguard.generation.settings import RunOptions, Settings
+from scoreguard.generation.survey import open_clean, survey_clean
+from scoreguard.guard import Guard
+from scoreguard.models.classifier import as_classifier
+from scoreguard.models.context import neutral
+from scoreguard.records import to_json
+from scoreguard.report.publishing import publish
+from scoreguard.scores.table import CALIBRATION
+from scoreguard.views.naming import Views, count_or_views
+
+
+@neutral()
+def fit(
+    model: Any,
+    images: Any,
+    labels: Any = None,
+    method: str | Method = "views",
+    fpr: float = 0.05,
+    seed: int = 0,
+    *,
+    views: int | Views = 4,
+    attacks: Attacks | None = None,
+    adversarial: Any = None,
+    audit: bool = True,
+    **options: Unpack[RunOptions],
+) -> Guard:
+    """Attack clean images, fit a detector on the scores, calibrate it and measure it.
+
+    Args:
+        model: Anything that `Classifier` takes, or a `Classifier`.
+        images: Clean images that the model was not trained on: a path, an array or tensor in
+            [0, 1] or uint8, PIL images, a data set or a loader.
+        labels: By default the data's own, or else the model's predictions.
+        method: "views", "paper", "margin", "feature-squeezing", or a `Method` of your own.
+        fpr: The share of clean images that may be flagged.
+        views: The most views to choose, or the views to use, as names or functions.
+        attacks: Ours, their text form, Foolbox's, ART's or functions. By default a tuned mixture.
+        adversarial: Your own attacked images. No attack runs unless `attacks` is given too.
+        audit: Whether to measure what an attacker with the detector file gets through.
+        limit: Use a random sample of this many images.
+        use_labels: Whether to read the data's labels.
+        out: A folder for the detector, score table, metrics and report. It makes a run resumable.
+        overwrite: Whether to replace earlier results in `out`.
+        ray: "local", or a Ray cluster's address.
+        progress: Whether to show progress on stderr.
+
+    >>> guard = scoreguard.fit(model, images[:100], views=["median"], attacks="ddn:steps=8")
+    >>> guard.metrics["images"]
+    {'fit': 61, 'calibration': 19, 'test': 20}
+    """
+    settings, method = Settings(seed, **options), method_for(method)
+    plan = Plan(
+        wanted_attacks(attacks, adversarial, seed), method, count_or_views(views), adversarial
+    )
+    with open_run(settings.out, FIT_OUTPUTS, overwrite=settings.overwrite) as folder:
+        classifier = as_classifier(model)
+        clean = open_clean(images, labels, classifier.inputs.channels, settings)
+        assign_parts(len(clean), fpr, seed)  # Refuses too few images before the model runs.
+        survey = survey_clean(clean, classifier, classifier.runner_for(clean), settings)
+        scored = generate(survey, assign_parts(len(survey), fpr, seed), plan, folder, settings)
+        detector, metrics = fit_beside_baselines(scored.table, method, fpr, seed)
+        guard = Guard(detector, survey.runner, scored.views, classifier)
+        guard = guard.knowing_flaws(clean, survey.rows[scored.parts == CALIBRATION])
+        metrics = completed(metrics, guard, scored)
+        if audit:
+            metrics = structs.replace(metrics, audit=short_audit(guard, scored, settings.progress))
+        publish(folder, scored.table, metrics, lambda: gallery(guard, scored), guard.detector)
+    return replace(guard, metrics=to_json(metrics))

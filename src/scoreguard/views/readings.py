@@ -1,0 +1,159 @@
+"""Checking a file under every common reading, at the cost of one pass for those that look alike."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional as F
+
+from scoreguard.detection.detector import Detector
+from scoreguard.detection.verdicts import Verdicts
+from scoreguard.errors import UnreadableImageError
+from scoreguard.images.decode import Frame, Pixels
+from scoreguard.images.image_set import ImageSet, Indices
+from scoreguard.images.readings import Reading, honest_flaws, readings
+from scoreguard.models.context import neutral
+from scoreguard.models.runner import Runner
+from scoreguard.views.view import View, view_logits
+
+_SAME_PICTURE = 0.04
+"""Resizing another way moves a 4 x 4 thumbnail by less than this, and turning it by more."""
+_SURER = 1.2
+
+
+@dataclass(frozen=True)
+class _Glance:
+    """What one pass shows of a reading."""
+
+    thumbnail: Pixels
+    label: int
+    lead: float
+
+    @staticmethod
+    def of(pixels: Pixels, logits: NDArray[np.float32]) -> "_Glance":
+        second, first = np.partition(logits, -2)[-2:]
+        thumbnail = F.adaptive_avg_pool2d(torch.tensor(pixels), 4).numpy()
+        return _Glance(thumbnail, int(logits.argmax()), float(first - second))
+
+    def vouches_for(self, other: "_Glance") -> bool:
+        """An equal label alone is not enough. A harmless frame may be chosen for its label, and
+        a reading that dilutes a perturbation may keep the wrong label and still pass."""
+        return (
+            other.label == self.label
+            and other.lead <= _SURER * self.lead
+            and float(np.square(other.thumbnail - self.thumbnail).mean()) < _SAME_PICTURE**2
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Checker:
+    """A detector with the model and the views whose logits it reads."""
+
+    detector: Detector
+    runner: Runner = field(repr=False)
+    transforms: Sequence[View] = field(repr=False)
+
+    @neutral()
+    def files(self, images: ImageSet, rows: Indices) -> Verdicts:
+        """Judge some pictures, each under all of its readings."""
+        return _FileCheck(self.detector, self.runner, self.transforms).run(images, rows)
+
+    @neutral()
+    def pixels(self, pixels: Pixels) -> Verdicts:
+        """Judge a batch that is already decoded to the model's shape."""
+        return self.detector.judge(view_logits(self.runner, self.transforms, pixels))
+
+    def logits(self, images: ImageSet, rows: Indices) -> NDArray[np.float32]:
+        batches = images.batches(self.runner.frame, self.runner.batch_size, rows)
+        return np.concatenate(
+            [view_logits(self.runner, self.transforms, b.pixels) for b in batches]
+        )
+
+    def knowing_flaws(self, images: ImageSet, rows: Indices) -> Self:
+        """The same, knowing how these clean images score under each flaw of a reading."""
+        scores: dict[str, list[float]] = defaultdict(list)
+        flawed = _flawed(images, rows, self.runner.frame)
+        while batch := list(islice(flawed, self.runner.batch_size)):
+            # Flaws that one array stands in for are scored once.
+            distinct = {id(pixels): pixels for each in batch for pixels in each.values()}
+            found = dict(
+                zip(distinct, self.pixels(np.stack(list(distinct.values()))).score, strict=True)
+            )
+            for flaw in batch[0]:
+                scores[flaw] += [found[id(each[flaw])] for each in batch]
+        known = {flaw: np.sort(values) for flaw, values in scores.items()}
+        return replace(self, detector=replace(self.detector, flawed=known))
+
+
+class _FileCheck:
+    """The verdicts on some rows of an image set. It holds one batch of readings at a time."""
+
+    def __init__(self, detector: Detector, runner: Runner, views: Sequence[View]) -> None:
+        self._detector, self._runner, self._views = detector, runner, views
+        self._errors: dict[int, str] = {}
+        self._checked: dict[int, list[_Glance]] = {}
+        self._others: dict[int, list[tuple[float, tuple[str, ...]]]] = defaultdict(list)
+
+    def run(self, images: ImageSet, rows: Indices) -> Verdicts:
+        runner = self._runner
+        logits = np.full((len(rows), 1 + len(self._views), runner.classes), np.nan, np.float32)
+        found, firsts = self._read(images, rows), dict[int, Pixels]()
+        while batch := list(islice(found, runner.batch_size)):
+            new = {place: reading.pixels for place, number, reading in batch if number == 0}
+            if new:
+                logits[list(new)] = view_logits(runner, self._views, np.stack(list(new.values())))
+            # One file's readings may run on into the next batch.
+            firsts = dict(list(firsts.items())[-1:]) | new
+            others = [(place, reading) for place, number, reading in batch if number]
+            for place in {place for place, _ in others} - self._checked.keys():
+                self._checked[place] = [_Glance.of(firsts[place], logits[place, 0])]
+            if others:
+                self._check_others(others)
+        logits[list(self._errors)] = np.nan
+        return self._detector.judge(logits, self._errors, self._earned(len(rows)))
+
+    def _read(self, images: ImageSet, rows: Indices) -> Iterator[tuple[int, int, Reading]]:
+        for place, row in enumerate(rows):
+            try:
+                picture = images.fetch(int(row))[0]
+                for number, reading in enumerate(readings(picture, self._runner.frame)):
+                    if not np.isfinite(reading.pixels).all():
+                        raise UnreadableImageError("the image holds NaN or infinity")
+                    yield place, number, reading
+            except UnreadableImageError as error:
+                self._errors[place] = str(error)
+
+    def _check_others(self, others: list[tuple[int, Reading]]) -> None:
+        pixels = np.stack([reading.pixels for _, reading in others])
+        unlike = []
+        for row, logits in enumerate(view_logits(self._runner, (), pixels)[:, 0]):
+            glance, checked = _Glance.of(pixels[row], logits), self._checked[others[row][0]]
+            if not any(earlier.vouches_for(glance) for earlier in checked):
+                checked.append(glance)
+                unlike.append(row)
+        scores = self._detector.suspicion(view_logits(self._runner, self._views, pixels[unlike]))
+        for row, score in zip(unlike, scores.tolist(), strict=True):
+            place, reading = others[row]
+            self._others[place].append((score, reading.flaws))
+
+    def _earned(self, count: int) -> NDArray[np.float64]:
+        earned = np.full(count, -np.inf)
+        for place, others in self._others.items():
+            earned[place] = np.max(
+                [self._detector.as_first_reading(*other, len(others)) for other in others]
+            )
+        return earned
+
+
+def _flawed(images: ImageSet, rows: Indices, frame: Frame) -> Iterator[dict[str, Pixels]]:
+    rng = np.random.default_rng(0)
+    for row in rows:
+        try:
+            yield honest_flaws(images.fetch(int(row))[0], frame, rng)
+        except UnreadableImageError:  # Only its first reading could be decoded.
+            continue
