@@ -13,7 +13,7 @@ import torch
 from standard_suite import held_out_rows, suite
 
 import scoreguard
-from scoreguard.attacks.mixture import from_settings
+from scoreguard.attacks.registry import from_settings
 from scoreguard.detection.calibration import p_values
 from scoreguard.evaluation.rates import auroc, mean_rate, rate
 from scoreguard.images import harmless
@@ -48,12 +48,12 @@ class Trial:
     @cached_property
     def logits(self):
         return {
-            title: view_logits(self.guard.runner, self.guard.views, images.numpy())
+            title: view_logits(self.guard.runner, self.guard.transforms, images.numpy())
             for title, images in self.images.items()
         }
 
     def ours(self, table, method="views"):
-        detector = scoreguard.Detector.from_table(table, method, 0.05, 0)
+        detector = material.detector(table, method)
         return {k: detector.suspicion(v) for k, v in self.logits.items()}, detector.calibration
 
     def judge(self, who, scores, calibration):
@@ -67,8 +67,8 @@ class Trial:
             "AUROC": scores and np.mean([auroc(scores["clean"], scores[t]) for t in self.suite]),
             **{title: rate(values <= 0.05) for title, values in p.items()},
         }
-        cells = [f"{k} {100 * v['rate']:.1f}" for k, v in row.items() if k != "AUROC"]
-        spread = f"{100 * row['mean']['low']:.1f}-{100 * row['mean']['high']:.1f}"
+        cells = [f"{k} {100 * v.rate:.1f}" for k, v in row.items() if k != "AUROC"]
+        spread = f"{100 * row['mean'].low:.1f}-{100 * row['mean'].high:.1f}"
         print(f"{self.name} {who} ({spread}), AUROC {row['AUROC'] or 0:.3f}:", ", ".join(cells))
 
 
@@ -86,6 +86,14 @@ def our_methods(trial):
         scores, calibration = trial.ours(table[kept])
         unseen |= {title: p_values(scores[title], calibration) for title in titles}
     trial.report("family left out", unseen)
+    if trial.name != "imagenet":
+        images = material.archive(material.FITTING)
+        guard = scoreguard.fit(
+            trial.guard.classifier, images, method="feature-squeezing", audit=False
+        )
+        print(trial.name, "squeezers:", guard.views)
+        scores = {title: guard.check(images).score for title, images in trial.images.items()}
+        trial.judge("feature-squeezing", scores, guard.detector.calibration)
 
 
 def peers(trial):
@@ -97,7 +105,7 @@ def peers(trial):
     fitting = table[(table.part == "fit") & table.success]
     sources = fitting.source[fitting.is_clean]
     parts = [(images[sources], ["clean"] * len(sources), sources)]
-    for name, settings in table.info["attacks"].items():
+    for name, settings in table.provenance.attacks.items():
         rows = fitting.source[fitting.attack == name]
         made = from_settings(settings)(
             trial.guard.classifier, images[rows], labels[rows], progress=False
@@ -111,7 +119,6 @@ def peers(trial):
     known = torch.from_numpy(known.pixels), torch.tensor(known.labels)
     calibration = images[table.source[table.part == "calibration"]]
     for who, score in [
-        ("Feature Squeezing", peer_detectors.feature_squeezing(model, x, attacks)),
         ("Mahalanobis", peer_detectors.mahalanobis(model, x, attacks, *known)),
         ("ART BinaryInputDetector", peer_detectors.binary_input_detector(x, attacks, sources)),
     ]:

@@ -6,6 +6,8 @@ from dataclasses import replace
 import material
 
 import scoreguard
+from scoreguard.evaluation.metrics import Audit
+from scoreguard.records import from_json
 from scoreguard.report.wording import audit_summary
 from scoreguard.scores.table import ScoreTable
 
@@ -16,9 +18,10 @@ def guards(run, model):
     """A guard for each method, from one run's score table."""
     guard = scoreguard.load(run / "detector.safetensors", model)
     table = ScoreTable.read(run / "scores.parquet")
+    plain = replace(guard, transforms=[])
     return {
-        method: replace(guard, detector=scoreguard.Detector.from_table(table, method, 0.05, 0))
-        for method in ("margin", "paper", "views")
+        **{m: replace(plain, detector=material.detector(table, m)) for m in ("margin", "paper")},
+        "views": guard,
     }
 
 
@@ -38,5 +41,5 @@ for name in sys.argv[1:] or ("resnet20", "resnet18"):
             guard, images, limit=IMAGES, attacker_guard=copies[method], progress=False
         )
         print(name, method, "median L2", result["median_l2"], result["first_evaded_by"])
-        print(*audit_summary(result), sep="\n", flush=True)
+        print(*audit_summary(from_json(result, Audit)), sep="\n", flush=True)
         material.record(f"evasion-{name}-{method}", result)

@@ -1,6 +1,5 @@
 """The models and images that the benchmarks share, and where their results go."""
 
-import json
 import os
 import platform
 import subprocess
@@ -12,9 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from scoreguard import Classifier
+from scoreguard import Classifier, Detector
+from scoreguard.detection.svm import Tuning
 from scoreguard.images.decode import Frame
 from scoreguard.images.sources import open_images
+from scoreguard.records import to_text
 
 SHARED = Path(os.environ.get("SCOREGUARD_SHARED", Path(__file__).parents[2] / "shared"))
 WORK = Path(__file__).with_name("work")
@@ -37,8 +38,8 @@ def module(name):
 
     if name != "imagenet":
         return getattr(cifar, name)().requires_grad_(False)
-    loaded = Classifier(TIMM).inputs
-    normalise = cifar.Normalize(list(loaded.mean), list(loaded.std))
+    loaded = Classifier(TIMM)
+    normalise = cifar.Normalize(list(loaded.inputs.mean), list(loaded.inputs.std))
     return torch.nn.Sequential(normalise, loaded.network).eval().requires_grad_(False)
 
 
@@ -54,6 +55,10 @@ def tensors(name, rows):
     return torch.from_numpy(batch.pixels), torch.tensor(batch.labels)
 
 
+def detector(table, method="views"):
+    return Detector.from_table(table, method, 0.05, Tuning())
+
+
 def timed(work):
     start = time.perf_counter()
     result = work()
@@ -63,7 +68,7 @@ def timed(work):
 def record(name, results):
     WORK.mkdir(exist_ok=True)
     machine = {"cores": os.cpu_count(), "machine": platform.machine(), "torch": torch.__version__}
-    (WORK / f"{name}.json").write_text(json.dumps({**machine, "results": results}, indent=1))
+    (WORK / f"{name}.json").write_text(to_text({**machine, "results": results}, indent=1))
 
 
 def command(*arguments, stdout=None):

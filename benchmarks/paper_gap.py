@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 from material import image_set, model_name, record, tensors
-from scoreguard.detection.features import METHODS, in_blocks
 
 from scoreguard import Classifier, attacks
-from scoreguard.detection.training import train
+from scoreguard.detection.methods import BASELINES, METHODS
+from scoreguard.detection.svm import Tuning
+from scoreguard.detection.training import in_blocks
 from scoreguard.paper.published import ATTACK_RESULTS, ATTACKS, NETWORKS, PAIRS
 from scoreguard.paper.tables import balanced
 from scoreguard.scores.table import ScoreTable
@@ -43,7 +44,7 @@ def accuracies(table, rows, share=1, methods=("margin", "paper")):
         sources = np.random.default_rng(0).permutation(np.unique(fit.source))
         fit = fit[np.isin(fit.source, sources[: round(share * len(sources))])]
         for method in methods:
-            features, rule = train(fit, method, 0, for_accuracy=True)
+            features, rule = METHODS[method].train(fit, Tuning(for_accuracy=True))
             called = rule(in_blocks(features, test.logits)) > 0
             found[method].append(np.mean(called == test.is_attacked))
     return {method: round(100 * float(np.mean(each)), 1) for method, each in found.items()}
@@ -64,7 +65,7 @@ def minimal():
 
 def more():
     """ResNet18 on all 10,000 images, with the run's budgets. BIM is cut short to save time."""
-    tuned = committed("resnet18").info["attacks"]
+    tuned = committed("resnet18").provenance.attacks
     chosen = {
         "FGSM": attacks.FGSM(epsilon=tuned["FGSM"]["epsilon"], quantize=False),
         "BIM": attacks.BIM(epsilon=tuned["BIM"]["epsilon"], steps=10, quantize=False),
@@ -88,7 +89,7 @@ def rounding():
     tables = {"float": whole[np.isin(whole.source, sources)], "8-bit": committed("8-bit/resnet18")}
     rows = {**{row: [row] for row in ATTACKS}, "pairs": PAIRS}
     return {
-        kind: {name: accuracies(table, some, methods=METHODS) for name, some in rows.items()}
+        kind: {name: accuracies(table, some, methods=BASELINES) for name, some in rows.items()}
         for kind, table in tables.items()
     }
 

@@ -1,9 +1,7 @@
 """The peers' detectors. Each is tuned on the fitting images, and returns a function that scores."""
 
 import copy
-from itertools import combinations
 
-import cv2
 import numpy as np
 import torch
 from art.defences.detector.evasion import BinaryInputDetector
@@ -14,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
-from scoreguard import views
+from scoreguard.views.library import blur
 
 
 def in_batches(function, images):
@@ -33,36 +31,6 @@ def _sample(attacks):
     return np.concatenate(
         [np.flatnonzero(attacks == name)[: 400 if name == "clean" else 80] for name in set(attacks)]
     )
-
-
-def _non_local_means(images, strength):
-    levels = (images * 255).round().byte().permute(0, 2, 3, 1).contiguous().numpy()
-    smooth = [cv2.fastNlMeansDenoisingColored(x, None, strength, strength, 3, 13) for x in levels]
-    return torch.from_numpy(np.stack(smooth)).permute(0, 3, 1, 2) / 255
-
-
-def feature_squeezing(model, images, attacks):
-    """Xu, Evans and Qi (2018): the largest L1 change of the softmax, over the best squeezers."""
-    squeezers = {
-        "4 bits": lambda x: (x * 15).round() / 15,
-        "5 bits": lambda x: (x * 31).round() / 31,
-        "median": views.median,
-        "non-local means 2": lambda x: _non_local_means(x, 2),
-        "non-local means 4": lambda x: _non_local_means(x, 4),
-    }
-
-    def changes(x, names):
-        plain = model(x).softmax(dim=1)
-        moved = [model(squeezers[name](x)).softmax(dim=1) for name in names]
-        return (torch.stack(moved) - plain).abs().sum(dim=2).T
-
-    rows, names = _sample(attacks), list(squeezers)
-    table = in_batches(lambda x: changes(x, names), images[rows])
-    choices = [list(c) for size in (1, 2, 3) for c in combinations(range(len(names)), size)]
-    best = max(choices, key=lambda c: recall(table[:, c].max(axis=1), attacks[rows]))
-    chosen = [names[position] for position in best]
-    print(f"  Feature Squeezing chose {chosen}")
-    return lambda x: in_batches(lambda part: changes(part, chosen), x).max(axis=1)
 
 
 def mahalanobis(model, images, attacks, training_images, training_labels):
@@ -117,7 +85,7 @@ class _Residual(nn.Module):
     """Gives the detector the fine detail too; on raw pixels alone it learns far less."""
 
     def forward(self, images):
-        return torch.cat([images - 0.5, 20 * (images - views.blur(images))], dim=1)
+        return torch.cat([images - 0.5, 20 * (images - blur(images))], dim=1)
 
 
 def binary_input_detector(images, attacks, sources):

@@ -35,8 +35,8 @@ def checking():
         run, model = material.default_fit(name), material.module(name)
         four = scoreguard.load(run / "detector.safetensors", material.model_name(name))
         table = ScoreTable.read(run / "scores.parquet")
-        table = replace(table.with_views([0]), info={**table.info, "views": four.views[:1]})
-        one = replace(four, detector=scoreguard.Detector.from_table(table, "views", 0.05, 0))
+        detector = material.detector(table.with_views([0]))
+        one = replace(four, detector=detector, transforms=four.transforms[:1])
         for count in counts:
             images, _ = material.tensors(name, range(count))
             sizes, repeats = (4, 16) if name == "imagenet" else (64, 256), 2 if count > 1 else 20
@@ -103,7 +103,9 @@ def memory():
         )
     detector = material.WORK / "one-view.safetensors"
     images = material.archive(range(200))
-    scoreguard.fit(model, images, views=["mirror"], attacks="fgsm", audit=False).save(detector)
+    scoreguard.fit(model, images, views=["mirror"], attacks="fgsm", audit=False).save(
+        detector, overwrite=True
+    )
     folder.mkdir(exist_ok=True)
     for count in (5000, 50_000):
         for number in range(count):

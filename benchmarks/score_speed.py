@@ -8,7 +8,7 @@ import torch
 from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.svm import SVC
 
-from scoreguard import Classifier, Detector, attacks
+from scoreguard import Classifier, attacks
 from scoreguard.scores.table import ScoreTable
 
 FITTING_IMAGES = 8000
@@ -46,7 +46,7 @@ def against_scikit_learn(logits):
     fit = source < FITTING_IMAGES
     part = np.where(fit, "fit", "calibration")
     table = ScoreTable.of(rows[:, None], source, part, np.where(attacked, "fgsm", "clean"))
-    ours, our_seconds = material.timed(lambda: Detector.from_table(table, "paper", 0.05, 0))
+    ours, our_seconds = material.timed(lambda: material.detector(table, "paper"))
     theirs, seconds = material.timed(lambda: grid_search(rows[fit], attacked[fit], source[fit]))
     accuracy = ((ours.check(rows[~fit]).score > 0) == attacked[~fit]).mean()
     print(

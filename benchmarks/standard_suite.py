@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from scoreguard import Classifier, attacks
-from scoreguard.detection.splits import TEST, assign_parts
+from scoreguard.detection.splits import assign_parts
+from scoreguard.scores.table import TEST
 
 # Source images for: FGSM, the iterative attacks, Boundary.
 SIZES = {"cifar": (600, 150, 30), "imagenet": (100, 20, 4)}

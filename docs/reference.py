@@ -37,7 +37,7 @@ def public():
 
 def section(name, thing):
     prose, _, example = inspect.getdoc(thing).partition(">>> ")
-    prose = re.sub(r"(?m)^    ([\w, ]+): ", r"- `\1`: ", prose.replace("Args:\n", "")).replace(
+    prose = re.sub(r"(?m)^    (\w[\w, ]*): ", r"- `\1`: ", prose.replace("Args:\n", "")).replace(
         " " * 8, "  "
     )
     return f"## `{name}{arguments(name, thing)}`\n\n{prose}```pycon\n>>> {example}\n```\n"

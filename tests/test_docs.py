@@ -13,6 +13,7 @@ PAGES = [
     "images",
     "scores",
     "deployment",
+    "extending",
 ]
 
 

@@ -45,10 +45,12 @@ def built(thing: Any) -> Any:
     if not (inspect.isroutine(thing) or inspect.isclass(thing) or hasattr(thing, "func")):
         return thing
     try:
-        inspect.signature(thing).bind()
+        (signature := inspect.signature(thing)).bind()
     except TypeError:
         return thing
-    return thing()
+    # A decorator's wrapper takes anything, and needs what the function inside it does.
+    is_open = any(p.kind == p.VAR_POSITIONAL for p in signature.parameters.values())
+    return thing if is_open and not inspect.isclass(thing) else thing()
 
 
 def name_of(thing: Any) -> str:

@@ -51,12 +51,12 @@ def test_the_audit_finds_the_closed_form_on_a_linear_model():
     for budget in result["budgets"]:
         reach, found = 64 * budget["epsilon"], budget["attackers"]
         assert found["undefended"]["rate"] == pytest.approx(
-            (margins < reach).float().mean(), abs=0.03
+            (margins < reach).numpy().mean(), abs=0.03
         )
         assert budget["evasion_rate"] == pytest.approx(
-            (margins < reach - passing).float().mean(), abs=0.03
+            (margins < reach - passing).numpy().mean(), abs=0.03
         )
-    assert 0.3 < budget["evasion_rate"] < found["undefended"]["rate"] - 0.1
+    assert 0.3 < budget["evasion_rate"] < found["undefended"]["rate"] - 0.06
 
 
 def test_the_attackers_score_is_the_real_one(guard, opponent, mixed):

@@ -97,9 +97,9 @@ def non_local_means(images: Tensor, levels: float) -> Tensor:
     def smoothed(bands: Tensor) -> Tensor:
         (height, width), padded = bands.shape[2:], F.pad(bands, (7,) * 4, mode="replicate")
         centre, total, weight = padded[:, None, :, 6:-6, 6:-6], 0 * bands, 0 * bands[:, :1]
+        shifted = torch.stack([padded[..., left : left + width + 2] for left in range(13)], dim=1)
         for top in range(13):
-            rows = padded[..., top : top + height + 2, :]
-            others = torch.stack([rows[..., left : left + width + 2] for left in range(13)], dim=1)
+            others = shifted[..., top : top + height + 2, :]
             gaps = F.avg_pool2d((others - centre).square().mean(dim=2), 3, stride=1)
             # Clamped, since numbers too small for float32 are very slow.
             likeness = (-(gaps * (255 / levels) ** 2).clamp_max(30)).exp()[:, :, None]

@@ -136,7 +136,7 @@ def top_three(own: Array) -> list[Array]:
 
 def _root_mean_square(values: Array) -> Array:
     xp = array_namespace(values)
-    # sqrt(mean + 1e-8), scaled since the ONNX optimiser drops a term that small as a zero.
+    # sqrt(mean + 1e-8), scaled since an ONNX optimiser drops a term that small as a zero.
     return xp.sqrt(1e4 * xp.mean(values * values, axis=2) + 1e-4) / 100
 
 
