@@ -60,7 +60,8 @@ def test_an_image_that_cannot_be_judged_is_flagged(exported, guard, mixed, value
     assert outputs(exported, images)["flagged"].tolist() == [True, False]
 
 
-def test_every_view_exports(tmp_path):
+@pytest.mark.parametrize("views", [list(LIBRARY)[start::3] for start in range(3)])
+def test_every_view_exports(views, tmp_path):
     def colour(images):
         return np.concatenate([images, images**2, images.round()], axis=1)
 
@@ -69,7 +70,7 @@ def test_every_view_exports(tmp_path):
     )
     torch.nn.init.constant_(model[0].weight, 1 / 3)
     images = colour(material.digits()[0][:140])
-    guard = scoreguard.fit(model, images[:100], views=list(LIBRARY), attacks="fgsm", audit=False)
+    guard = scoreguard.fit(model, images[:100], views=views, attacks="fgsm", audit=False)
     deploy.export(guard, tmp_path / "guard.onnx")
     assert_like(outputs(tmp_path / "guard.onnx", images[100:]), guard.check(images[100:]))
 

@@ -88,13 +88,8 @@ def _convert(
                 opset_version=OPSET if hole is None else hole.opset,
                 dynamo=True,
                 verbose=False,
-                optimize=False,  # Its rewriting takes minutes on a large graph.
             )
-            assert program is not None
-            optimizer = require("onnxscript.optimizer", "onnx")
-            optimizer.inline(program.model)
-            optimizer.fold_constants(program.model)
-            optimizer.remove_unused_nodes(program.model)
+        assert program is not None
         model = program.model_proto
         if hole is not None:
             hole.fill(model)
