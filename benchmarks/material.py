@@ -67,7 +67,11 @@ def timed(work):
 
 def record(name, results):
     WORK.mkdir(exist_ok=True)
-    machine = {"cores": os.cpu_count(), "machine": platform.machine(), "torch": str(torch.__version__)}
+    machine = {
+        "cores": os.cpu_count(),
+        "machine": platform.machine(),
+        "torch": str(torch.__version__),
+    }
     (WORK / f"{name}.json").write_text(to_text({**machine, "results": results}, indent=1))
 
 

@@ -10,6 +10,7 @@ import torch
 
 import scoreguard
 from scoreguard import attacks
+from scoreguard.attacks.registry import read_attacks
 from scoreguard.errors import InputError, OutputError
 from scoreguard.scores.table import ScoreTable
 
@@ -105,3 +106,14 @@ def test_shards_of_an_edited_function_are_not_resumed(tmp_path):
 
     with pytest.raises(OutputError, match="another attacks"):
         attacked_rows(attack, tmp_path)
+
+
+def test_a_decorated_function_is_an_attack_and_not_a_builder():
+    def wrapper(*arguments, **keywords):
+        return 1 - arguments[1]
+
+    (recipe,) = read_attacks(wrapper, seed=0).recipes
+    images = material.digits()[0][:3]
+    np.testing.assert_allclose(
+        recipe.attack(material.network(), images).images, 1 - images, atol=1e-6
+    )

@@ -307,3 +307,8 @@ with neutral():
 assert flags() == before
 """
     assert material.python(code).split() == ["False", "False"]
+
+
+def test_class_names_may_be_numbers():
+    names = Classifier(material.network(), class_names=range(10, 20)).class_names(10)
+    assert (names[0], names[-1]) == ("10", "19")

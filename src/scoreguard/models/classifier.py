@@ -79,7 +79,7 @@ class Classifier:
             "mean": _statistics("mean", mean),
             "std": _statistics("std", std),
             "size": None if size is None else tuple(map(int, np.broadcast_to(size, 2))),
-            "class_names": None if class_names is None else tuple(class_names),
+            "class_names": None if class_names is None else tuple(map(str, class_names)),
             "fixed_batch": fixed_batch,
             "channels_last": channels_last,
         }

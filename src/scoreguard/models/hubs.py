@@ -61,7 +61,7 @@ def describe_hugging_face(network: Any) -> Loaded:
     )
     names = tuple(name for _, name in sorted(network.config.id2label.items()))
     transform = partial(processor, return_tensors="pt")
-    if "spatial_shapes" in processor.model_input_names:
+    if "spatial_shapes" in getattr(processor, "model_input_names", ()):
         patches = _Patches(network, processor.patch_size, processor.max_num_patches)
         whole = partial(_from_patches, transform, processor.patch_size)
         return _with_transform(patches, whole, 3, class_names=names, size=None)

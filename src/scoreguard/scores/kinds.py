@@ -78,10 +78,10 @@ def to_logits(scores: Array, kind: str) -> Array:
     if kind == PERCENTAGES:
         scores, kind = scores / 100, PROBABILITIES
     if kind == PROBABILITIES:
-        floor = _SMALLEST_SIGMOID if is_single else _SMALLEST
-        logits = xp.log(xp.clip(scores, min=floor))
+        floor = xp.full_like(scores, _SMALLEST_SIGMOID if is_single else _SMALLEST)
+        logits = xp.log(xp.where(scores > floor, scores, floor))
         if is_single:
-            logits = logits - xp.log(xp.clip(1 - scores, min=floor))
+            logits = logits - xp.log(xp.where(1 - scores > floor, 1 - scores, floor))
         # A value outside [0, 1] is no probability, and must not be clipped into looking like one.
         scores = xp.where((scores >= 0) & (scores <= 1.001), logits, xp.full_like(logits, xp.nan))
     elif kind == LOG_PROBABILITIES:

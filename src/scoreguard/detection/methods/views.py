@@ -125,7 +125,7 @@ def _principal_axes(rows: NDArray[np.float64]) -> NDArray[np.float64]:
 def top_three(own: Array) -> list[Array]:
     """One-hot masks of the three largest scores. With two classes the third is all zero."""
     xp = array_namespace(own)
-    classes = xp.arange(own.shape[2], device=device(own))
+    classes = xp.arange(own.shape[2], dtype=xp.int64, device=device(own))
     masks = []
     for _ in range(min(3, own.shape[2])):
         chosen = classes == xp.argmax(own, axis=2, keepdims=True)
