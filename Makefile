@@ -15,10 +15,10 @@ check: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# These two pin old releases of libraries that they do not need here.
+# These pin old releases of libraries that they do not need here.
 benchmark-tools: .venv/installed-test
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	$(BIN)/pip install -q --no-deps adv-lib torchattacks
+	$(BIN)/pip install -q --no-deps adv-lib pyautoattack torchattacks
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

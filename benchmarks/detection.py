@@ -86,14 +86,14 @@ def our_methods(trial):
         scores, calibration = trial.ours(table[kept])
         unseen |= {title: p_values(scores[title], calibration) for title in titles}
     trial.report("family left out", unseen)
-    if trial.name != "imagenet":
-        images = material.archive(material.FITTING)
-        guard = scoreguard.fit(
-            trial.guard.classifier, images, method="feature-squeezing", audit=False
-        )
-        print(trial.name, "squeezers:", guard.views)
-        scores = {title: guard.check(images).score for title, images in trial.images.items()}
-        trial.judge("feature-squeezing", scores, guard.detector.calibration)
+
+
+def feature_squeezing(trial):
+    images = material.archive(material.FITTING)
+    guard = scoreguard.fit(trial.guard.classifier, images, method="feature-squeezing", audit=False)
+    print(trial.name, "squeezers:", guard.views)
+    scores = {title: guard.check(images).score for title, images in trial.images.items()}
+    trial.judge("feature-squeezing", scores, guard.detector.calibration)
 
 
 def peers(trial):
@@ -133,5 +133,6 @@ if __name__ == "__main__":
         if "--peers" not in sys.argv:
             our_methods(trial)
         if "--ours" not in sys.argv and name != "imagenet":
+            feature_squeezing(trial)
             peers(trial)
         material.record(f"detection-{name}", trial.rows)

@@ -24,6 +24,12 @@ ALL = [
     attacks.DDN(steps=20),
     attacks.Boundary(steps=150),
     attacks.HopSkipJump(steps=4),
+    attacks.APGD(epsilon=40 / 255, steps=20),
+    attacks.APGD(epsilon=40 / 255, steps=10, loss="dlr", rivals=3, early_stop=False),
+    attacks.Momentum(epsilon=50 / 255, smoothing=0.5),
+    attacks.Transfer(material.network(seed=1), epsilon=70 / 255),
+    attacks.Square(epsilon=50 / 255, steps=300),
+    attacks.Patch(side=8, steps=15),
 ]
 FOREIGN = [
     attacks.Foreign(foolbox.attacks.L2DeepFoolAttack(steps=20)),
@@ -48,6 +54,39 @@ def test_a_success_survives_png_alone_and_in_a_batch(attack):
     np.testing.assert_allclose(result.norm, norms, rtol=1e-4)
     assert result.success.mean() > 0.6
     assert norms.max() <= attack.budget * 1.001
+
+
+@pytest.mark.parametrize("attack", ALL + FOREIGN[1:2], ids=lambda attack: attack.name)
+def test_with_targets_only_the_target_is_a_success(attack):
+    model, targets = material.network(), (LABELS + 3) % 10
+    if isinstance(attack, attacks.FixedBudgetAttack | attacks.Foreign):
+        attack = replace(attack, epsilon=2 * attack.epsilon)
+    result = attack(model, IMAGES, LABELS, targets=targets)
+    before, after = (material.logits_of(model, x).argmax(axis=1) for x in (IMAGES, result.images))
+    np.testing.assert_array_equal(result.success, (before == LABELS) & (after == targets))
+    # An attack that ignored its targets would hit one in nine.
+    assert result.success.mean() > 0.3
+
+
+@pytest.mark.parametrize(
+    ("targets", "cause"),
+    [
+        (LABELS[2], "target of image 2 equals its label"),
+        (10, "not one of the model's 10 classes"),
+        (-1, "not one of"),
+        ("cat", "'cat' is not one of"),
+        ([1, 2], "2 targets for 3 images"),
+    ],
+)
+def test_bad_targets_are_refused(targets, cause):
+    with pytest.raises(InputError, match=cause):
+        attacks.PGD()(material.network(), IMAGES[:3], LABELS[:3], targets=targets)
+
+
+def test_a_target_may_be_one_name():
+    model = Classifier(material.network(), class_names=list("abcdefghij"))
+    result = attacks.DDN(steps=20)(model, IMAGES[LABELS != 7][:5], targets="h")
+    assert result.logits.argmax(axis=1).tolist() == [7] * 5
 
 
 def test_the_contract_covers_the_registry():
@@ -101,7 +140,7 @@ def test_a_broken_gradient_fails_only_its_own_image(attack, factor):
     assert result.success[3:].mean() > 0.6
 
 
-@pytest.mark.parametrize("attack", ALL[5:], ids=lambda attack: attack.name)
+@pytest.mark.parametrize("attack", ALL[5:7], ids=lambda attack: attack.name)
 def test_without_adversarial_noise_another_class_is_the_start(attack):
     pattern = torch.tensor(IMAGES[0])
 

@@ -310,5 +310,5 @@ assert flags() == before
 
 
 def test_class_names_may_be_numbers():
-    names = Classifier(material.network(), class_names=range(10, 20)).class_names(10)
+    names = Classifier(material.network(), class_names=range(10, 20)).inputs.class_names
     assert (names[0], names[-1]) == ("10", "19")

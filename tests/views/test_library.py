@@ -87,3 +87,12 @@ def test_each_image_keeps_its_own_views_in_one_batch():
     np.testing.assert_allclose(
         logits[..., 0], [[0.1, 0.2, 0.9], [0.2, 0.4, 0.8], [0.3, 0.6, 0.7]], atol=1e-6
     )
+
+
+def test_non_local_means_keeps_every_flat_colour_and_removes_faint_noise():
+    generator = torch.Generator().manual_seed(0)
+    flat = torch.rand(50, 3, 1, 1, generator=generator).pow(3).expand(-1, -1, 16, 16)
+    smooth = LIBRARY["non-local-means-4"]
+    np.testing.assert_allclose(smooth(flat), flat, atol=1e-4)
+    noise = torch.randn(flat.shape, generator=generator) / 255
+    assert (smooth(0.5 + noise) - 0.5).std() < noise.std() / 3

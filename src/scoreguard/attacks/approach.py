@@ -29,7 +29,7 @@ def approach(
         rows, gap, gradient = rows[going], gap[going], gradient[going]
         if not len(rows):
             break
-        originals, loss = search.originals[rows], partial(margin, labels=search.labels[rows])
+        originals, loss = search.originals[rows], partial(margin, goals=search.goals[rows])
         before = length(images[rows] - originals)
         images[rows] = (images[rows] + stride * unit(gradient)).clamp(0, 1)
         logits, gradient = target.runner.gradient(images[rows], loss, rough=True)

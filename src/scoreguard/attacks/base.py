@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, ClassVar
 
 import torch
@@ -11,19 +11,22 @@ from torch import Tensor
 
 from scoreguard.attacks import driver
 from scoreguard.attacks.geometry import LEVELS, each, round_within_ball, round_within_box, rounded
+from scoreguard.attacks.sample import Sample
 from scoreguard.attacks.target import Search, Target
 from scoreguard.errors import InputError
 from scoreguard.plugins import code_digest
 from scoreguard.records import Scalars
 
 COUNTS = ("steps", "rounds", "samples")
+WHOLE = (*COUNTS, "rivals", "restarts", "side")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(ABC):
-    """An untargeted attack's settings. Call it with a model and images to run it.
+    """An attack's settings. Call it with a model and images to run it.
 
     A subclass writes `start`. The driver batches the images, rounds the results and rechecks them.
+    One that hands `search.goals` to `target` serves targeted and untargeted runs alike.
 
     >>> class Darken(attacks.Attack):
     ...     def start(self, target, search):
@@ -45,19 +48,33 @@ class Attack(ABC):
         cls.name = vars(cls).get("name", cls.__name__)
 
     def __post_init__(self) -> None:
-        for name in (*COUNTS, "epsilon", "relative_step", "step_size", "confidence"):
+        for name in (*WHOLE, "epsilon", "relative_step", "step_size", "confidence", "area"):
             if (value := vars(self).get(name)) is None:
                 continue
-            if name in COUNTS and not isinstance(value, Integral):
+            if not isinstance(value, Real) and not hasattr(value, "item"):
+                raise InputError(f"{self.name}: {name} must be a number, not {value!r}")
+            if name in WHOLE and not isinstance(value, Integral):
                 raise InputError(f"{self.name}: {name} must be a whole number, not {value}")
             if not (0 < value < math.inf or (name == "confidence" and value == 0)):
                 raise InputError(f"{self.name}: {name} must be positive, not {value}")
 
     def __call__(
-        self, model: Any, images: Any, labels: Any = None, *, progress: bool = True
+        self,
+        model: Any,
+        images: Any,
+        labels: Any = None,
+        *,
+        targets: Any = None,
+        progress: bool = True,
     ) -> driver.AttackResult:
-        """Attack `images`. Without `labels`, the model's own predictions stand in."""
-        return driver.attack_images(self, model, images, labels, show=progress)
+        """Attack `images`. Without `labels`, the model's own predictions stand in.
+
+        `targets` is the class that each image, or all, should be taken for.
+        """
+        return driver.attack_images(self, model, images, labels, targets, show=progress)
+
+    def require(self, sample: Sample) -> None:  # noqa: B027
+        """Refuse a model or images that it cannot attack, before any work."""
 
     def settings(self) -> Scalars:
         plain = {k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in vars(self).items()}
@@ -137,7 +154,7 @@ def stretched(target: Target, search: Search, confidence: float, quantize: bool)
     """Rounding undoes most minimal perturbations, so stretch each until it just survives."""
     change = search.best - search.originals
     best = search.originals.clone()
-    low = torch.full_like(search.labels, 0.9 if quantize else 0.99, dtype=torch.float32)
+    low = torch.full_like(search.goals, 0.9 if quantize else 0.99, dtype=torch.float32)
     high = torch.full_like(low, torch.inf)
     stretch = torch.ones_like(low)
     rows = change.flatten(1).any(dim=1).nonzero()[:, 0]
@@ -146,7 +163,7 @@ def stretched(target: Target, search: Search, confidence: float, quantize: bool)
             break
         trial = search.originals[rows] + each(stretch[rows]) * change[rows]
         trial = rounded(trial) if quantize else trial.clamp(0, 1)
-        works = target.is_adversarial(trial, search.labels[rows], confidence)
+        works = target.is_adversarial(trial, search.goals[rows], confidence)
         search.queries[rows] += 1
         best[rows[works]] = trial[works]
         high[rows[works]], low[rows[~works]] = stretch[rows[works]], stretch[rows[~works]]

@@ -55,7 +55,7 @@ class Boundary(MinimisingAttack):
         shrink = (1 - source_step) / (1 + state.spherical_step**2).sqrt()
         proposal = noise.add_(change).mul_(each(shrink)).add_(state.originals).clamp_(0, 1)
 
-        accepted = target.is_adversarial(proposal, state.labels)
+        accepted = target.is_adversarial(proposal, state.goals)
         state.best = proposal.where(each(accepted), state.best)
         adaptation = torch.exp(0.1 * (accepted.float() - _ACCEPTANCE))
         state.spherical_step = (state.spherical_step * adaptation).clamp_max(0.3)

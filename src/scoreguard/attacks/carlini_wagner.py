@@ -61,9 +61,9 @@ class CarliniWagner(MinimisingAttack):
 
     def start(self, target: Target, search: Search) -> _State:
         logits, gradient = target.runner.gradient(
-            search.originals, lambda z: margin(z, search.labels), rough=True
+            search.originals, lambda z: margin(z, search.goals), rough=True
         )
-        gap = self.confidence - margin(logits, search.labels)
+        gap = self.confidence - margin(logits, search.goals)
         # A floor, for images that already touch the boundary.
         gap = gap.maximum(1e-3 * logits.std(dim=1))
         size = math.sqrt(search.originals[0].numel())
@@ -92,9 +92,9 @@ class CarliniWagner(MinimisingAttack):
         images = ((squashed / _INSIDE + 1) / 2).clamp(0, 1)
         change = images - state.originals
         logits, gradient = target.runner.gradient(
-            images, lambda z: margin(z, state.labels), rough=True
+            images, lambda z: margin(z, state.goals), rough=True
         )
-        adversarial = target.misled(logits, state.labels, self.confidence)
+        adversarial = target.misled(logits, state.goals, self.confidence)
         distance = length(change)
         closer = adversarial & (distance < state.best_distance)
         state.best = images.where(each(closer), state.best)

@@ -31,9 +31,9 @@ class DDN(MinimisingAttack):
     name = "ddn"
 
     def start(self, target: Target, search: Search) -> Search:
-        originals, labels = search.originals, search.labels
-        logits, gradient = target.ascent(originals, labels)
-        gap = self.confidence - margin(logits, labels)
+        originals, goals = search.originals, search.goals
+        logits, gradient = target.ascent(originals, goals)
+        gap = self.confidence - margin(logits, goals)
         near, radius = approach(target, search, self.confidence, gap, gradient)
         smallest = 1.01 / LEVELS if self.quantize else 1e-5
         radius = radius.clamp(smallest, 0.25 * math.sqrt(originals[0].numel()))
@@ -46,8 +46,8 @@ class DDN(MinimisingAttack):
             change = images - originals
             if self.quantize:
                 images = round_within_ball(images, originals, radius)
-            logits, gradient = target.ascent(images, labels)
-            adversarial = target.misled(logits, labels, self.confidence)
+            logits, gradient = target.ascent(images, goals)
+            adversarial = target.misled(logits, goals, self.confidence)
             distance = length(images - originals)
             closer = adversarial & (distance < best_distance)
             search.best = images.where(each(closer), search.best)
@@ -69,7 +69,7 @@ class DDN(MinimisingAttack):
             originals = search.originals[rows]
             trial = (originals + each(radius[rows]) * unit(change[rows])).clamp(0, 1)
             trial = round_within_ball(trial, originals, radius[rows]) if self.quantize else trial
-            works = target.is_adversarial(trial, search.labels[rows], self.confidence)
+            works = target.is_adversarial(trial, search.goals[rows], self.confidence)
             search.queries[rows] += 1
             search.best[rows[works]] = trial[works]
             high[rows[works]], low[rows[~works]] = radius[rows[works]], radius[rows[~works]]

@@ -23,7 +23,7 @@ def find_start(target: Target, search: Search) -> None:
             break
         lacking = search.select(rows)
         trial = target.uniform(lacking) if fallback is None else fallback.expand_as(lacking.best)
-        works = target.is_adversarial(trial, lacking.labels)
+        works = target.is_adversarial(trial, lacking.goals)
         search.stream[rows] = lacking.stream
         search.queries[rows] += 1
         best[rows[works]], missing[rows[works]] = trial[works], False
@@ -37,7 +37,7 @@ def bisect(target: Target, search: Search, adversarial: Tensor, steps: int) -> T
     for _ in range(steps):
         middle = (low + high) / 2
         works = target.is_adversarial(
-            search.originals.lerp(adversarial, each(middle)), search.labels
+            search.originals.lerp(adversarial, each(middle)), search.goals
         )
         low, high = low.where(works, middle), middle.where(works, high)
     search.queries = search.queries + steps

@@ -5,18 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from scoreguard.attacks.geometry import each, length
+from scoreguard.attacks.sample import Sample
 from scoreguard.attacks.target import Search, Target
-from scoreguard.errors import UnreadableImageError
-from scoreguard.images.labels import class_indices
-from scoreguard.images.sources import open_images
-from scoreguard.models.classifier import as_classifier
 from scoreguard.models.context import is_out_of_memory, neutral
-from scoreguard.models.runner import Runner
 from scoreguard.terminal import progress
 
 # Asking a GPU which images have finished stalls it, so that is done only this often.
@@ -33,6 +28,7 @@ class Driven(Protocol):
     def seed(self) -> int: ...
     @property
     def budget(self) -> float: ...
+    def require(self, sample: Sample) -> None: ...
     def start(self, target: Target, search: Search) -> Search: ...
     def step(self, target: Target, search: Any) -> None: ...
     def finish(self, target: Target, search: Search) -> Tensor: ...
@@ -50,59 +46,22 @@ class AttackResult:
     images: Any
     """Float32 in [0, 1], shaped (images, channels, height, width)."""
     success: Any
-    """The model was right about the original and, on a recheck, is wrong about this image."""
+    """The model was right about the original and, on a recheck, is wrong about this image. With
+    targets, it names the target."""
     norm: Any
-    """The distance from the original: L-infinity for FGSM and PGD, L2 for the others."""
+    """The distance from the original, in the attack's own norm."""
     queries: Any
     """Model evaluations spent on the image. One with its gradient counts once."""
     logits: Any
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Images in memory on the CPU, with their labels and the model's view of them."""
-
-    runner: Runner
-    images: Tensor
-    labels: Tensor
-    logits: Tensor
-    starts: Tensor | None = None
-    """Where an attack that goes on from another finds its first `best`."""
-
-    @staticmethod
-    def of(runner: Runner, images: Tensor, labels: Tensor) -> "Sample":
-        return Sample(runner, images, labels, _scores(runner, images))
-
-    @staticmethod
-    def read(model: Any, images: Any, labels: Any) -> "Sample":
-        classifier = as_classifier(model)
-        opened = open_images(images, labels, channels=classifier.inputs.channels)
-        runner = classifier.runner_for(opened)
-        batch = opened.read(range(len(opened)), runner.frame)
-        for index, error in enumerate(batch.errors):
-            if error:
-                raise UnreadableImageError(f"image {opened.name(index)}: {error}")
-        pixels = torch.from_numpy(batch.pixels)
-        logits = _scores(runner, pixels)
-        names = opened.class_names, classifier.class_names(runner.classes)
-        indices = class_indices(batch.labels, logits.argmax(dim=1).numpy(), runner.classes, *names)
-        return Sample(runner, pixels, torch.from_numpy(indices), logits)
-
-    @property
-    def correct(self) -> Tensor:
-        return (self.logits.argmax(dim=1) == self.labels) & self.logits.isfinite().all(dim=1)
-
-    def select(self, rows: Tensor | slice) -> "Sample":
-        return Sample(self.runner, self.images[rows], self.labels[rows], self.logits[rows])
-
-    def target(self) -> Target:
-        _, firsts = np.unique(self.logits.argmax(dim=1).numpy(), return_index=True)
-        return Target(self.runner, self.images[firsts[:3]].to(self.runner.device).split(1))
-
-
 @neutral()
-def attack_images(attack: Driven, model: Any, images: Any, labels: Any, show: bool) -> AttackResult:
+def attack_images(
+    attack: Driven, model: Any, images: Any, labels: Any, targets: Any, show: bool
+) -> AttackResult:
     sample = Sample.read(model, images, labels)
+    sample = sample if targets is None else sample.aimed_at(targets)
+    attack.require(sample)
     with progress(attack.name, len(sample.images), show=show) as advance:
         parts = vars(run(attack, sample, advance)).values()
     if isinstance(images, Tensor):
@@ -130,13 +89,13 @@ def run(
 
     def recheck(batch: slice) -> None:
         part = rows[batch]
-        search = Search.begin(sample.images[part], sample.labels[part], attack.seed, runner.device)
+        search = sample.search(part, attack.seed)
         search.best = result.images[part].to(runner.device)
         images = attack.finish(target, search)
         logits = runner.logits(images)
         norm = length(images - search.originals, attack.order)
         is_within = norm <= attack.budget * 1.001 + 1e-6
-        success = target.misled(logits, search.labels, safety=1) & is_within
+        success = target.misled(logits, search.goals, safety=1) & is_within
         result.images[part], result.logits[part] = images.cpu(), logits.cpu()
         result.norm[part], result.success[part] = norm.cpu(), success.cpu() & sample.correct[part]
         result.queries[part] += search.queries.cpu() + 1
@@ -165,12 +124,7 @@ def _search_all(
                 room = min(runner.batch_size - len(rows), len(waiting))
                 new = torch.tensor([waiting.popleft() for _ in range(room)])
                 rows = torch.cat([rows, new])
-                blank = Search.begin(
-                    sample.images[new], sample.labels[new], attack.seed, runner.device
-                )
-                if sample.starts is not None:
-                    blank.best = sample.starts[new].to(runner.device)
-                started = attack.start(target, blank)
+                started = attack.start(target, sample.search(new, attack.seed))
                 active = started if active is None else active.join(started)
             else:
                 _advance(attack, target, active, stride)
@@ -200,8 +154,3 @@ def _advance(attack: Driven, target: Target, search: Any, steps: int) -> None:
         search.best = best.where(each(done), search.best)
         search.queries = queries.where(done, search.queries)
         search.done = done | search.done
-
-
-def _scores(runner: Runner, images: Tensor) -> Tensor:
-    parts = images.split(runner.batch_size)
-    return torch.cat([runner.logits(part.to(runner.device)).cpu() for part in parts])

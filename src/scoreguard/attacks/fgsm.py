@@ -25,7 +25,7 @@ class FGSM(FixedBudgetAttack):
     order = math.inf
 
     def start(self, target: Target, search: Search) -> Search:
-        _, gradient = target.ascent(search.originals, search.labels)
+        _, gradient = target.ascent(search.originals, search.goals)
         return search.finished(self.stepped(search.originals, gradient), 1)
 
     def stepped(self, originals: Tensor, gradient: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from scoreguard.attacks.base import Attack, stretched
 from scoreguard.attacks.geometry import each
+from scoreguard.attacks.sample import Sample
 from scoreguard.attacks.target import Search, Target
 from scoreguard.errors import InputError, ScoreguardError, describe
 from scoreguard.models.context import is_out_of_memory
@@ -52,8 +53,13 @@ class Foreign(Attack):
                 f"{self.name} needs a budget; give it as attacks.Foreign(attack, epsilon=8 / 255), "
                 "or as file.py:name:8/255"
             )
-        if self._is("art") and self.attack.targeted:
-            raise InputError(f"{self.name} is targeted, and gets only the true labels here")
+
+    def require(self, sample: Sample) -> None:
+        if self._is("art") and bool(self.attack.targeted) != (sample.targets is not None):
+            raise InputError(
+                f"{self.name} was built with targeted={self.attack.targeted}, and is called "
+                f"{'without' if sample.targets is None else 'with'} targets"
+            )
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -78,10 +84,13 @@ class Foreign(Attack):
         return f"{super().identity()} {code_digest(self.attack)}"
 
     def start(self, target: Target, search: Search) -> Search:
-        model = _Counting(target.runner).eval()
+        model, targets = (
+            _Counting(target.runner).eval(),
+            ~search.goals if search.is_targeted else None,
+        )
         try:
             with _seeded(self.seed), torch.enable_grad():
-                found = self._run(model, search.originals.clone(), search.labels.clone())
+                found = self._run(model, search.originals.clone(), search.labels.clone(), targets)
             images = torch.tensor(to_numpy(found).copy()).to(search.originals)
         except Exception as error:  # This runs someone else's code.
             if isinstance(error, ScoreguardError) or is_out_of_memory(error):
@@ -101,23 +110,25 @@ class Foreign(Attack):
             return stretched(target, search, 0, quantize=True)
         return super().finish(target, search)
 
-    def _run(self, model: nn.Module, images: Tensor, labels: Tensor) -> Any:
+    def _run(self, model: nn.Module, images: Tensor, labels: Tensor, targets: Tensor | None) -> Any:
         if self._is("foolbox"):
             import foolbox
 
             wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=images.device)
+            goal = labels if targets is None else foolbox.TargetedMisclassification(targets)
             if self.epsilon is None and hasattr(self.attack, "run"):
-                return self.attack.run(wrapped, images, labels)
-            return self.attack(wrapped, images, labels, epsilons=self.epsilon)[1]
+                return self.attack.run(wrapped, images, goal)
+            return self.attack(wrapped, images, goal, epsilons=self.epsilon)[1]
         if not self._is("art"):
-            return self.attack(model, images, labels)
+            return self.attack(
+                model, images, labels, **({} if targets is None else {"targets": targets})
+            )
         # An ART attack brings its own estimator, in that one's layout and range.
         estimator, scale = self.attack.estimator, self._art_scale
         is_last = not getattr(estimator, "channels_first", True)
         batch = (images.permute(0, 2, 3, 1) if is_last else images).cpu().numpy() * scale
-        found = (
-            self.attack.generate(batch, np.eye(estimator.nb_classes)[labels.cpu().numpy()]) / scale
-        )
+        classes = (labels if targets is None else targets).cpu().numpy()
+        found = self.attack.generate(batch, np.eye(estimator.nb_classes)[classes]) / scale
         return found.transpose(0, 3, 1, 2) if is_last else found
 
     def _is(self, library: str, name: str = "") -> bool:

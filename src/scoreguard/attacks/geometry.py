@@ -20,11 +20,23 @@ def length(vectors: Tensor, order: float = 2) -> Tensor:
     return (sizes if order == 1 else (sizes > 1e-6).to(sizes)).sum(dim=1)
 
 
-def unit(vectors: Tensor) -> Tensor:
+def unit(vectors: Tensor, order: float = 2) -> Tensor:
     """Length one, or zero where there is no direction."""
     # Scaled first, since the squares of a tiny gradient underflow.
     vectors = vectors / each(length(vectors, torch.inf).clamp_min(1e-37))
-    return vectors / each(length(vectors).clamp_min(1))
+    return vectors / each(length(vectors, order).clamp_min(1))
+
+
+def squares(places: Tensor, side: Tensor, height: int, width: int) -> Tensor:
+    """A mask for each image, of a square of its `side`. `places` holds two shares in [0, 1)."""
+
+    def span(share: Tensor, size: int) -> Tensor:
+        offsets = (
+            torch.arange(size, device=side.device) - (share * (size - side + 1)).floor()[:, None]
+        )
+        return (offsets >= 0) & (offsets < side[:, None])
+
+    return span(places[:, 0], height)[:, None, :, None] & span(places[:, 1], width)[:, None, None]
 
 
 def rounded(images: Tensor) -> Tensor:

@@ -59,8 +59,8 @@ class HopSkipJump(MinimisingAttack):
             draws = min(at_once, count - done)
             noise = target.noise(search, draws).unflatten(0, (-1, draws))
             probes = noise.mul_(scale).add_(images[:, None]).clamp_(0, 1)
-            labels = search.labels.repeat_interleave(draws)
-            signs = 2.0 * target.is_adversarial(probes.flatten(0, 1), labels).view(-1, draws) - 1
+            goals = search.goals.repeat_interleave(draws)
+            signs = 2.0 * target.is_adversarial(probes.flatten(0, 1), goals).view(-1, draws) - 1
             moves = probes.sub_(images[:, None])
             weighted += torch.einsum("nk,nkchw->nchw", signs, moves)
             total += moves.sum(dim=1)
@@ -77,7 +77,7 @@ class HopSkipJump(MinimisingAttack):
         rows = torch.arange(len(images), device=images.device)
         for halvings in range(12):
             trial = (images[rows] + move[rows] / 2**halvings).clamp(0, 1)
-            works = target.is_adversarial(trial, search.labels[rows])
+            works = target.is_adversarial(trial, search.goals[rows])
             search.queries[rows] += 1
             landed[rows[works]] = trial[works]
             rows = rows[~works]

@@ -2,28 +2,48 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from scoreguard.attacks.base import FixedBudgetAttack
 from scoreguard.attacks.boundary import Boundary
 from scoreguard.attacks.ddn import DDN
-from scoreguard.attacks.driver import Sample
 from scoreguard.attacks.fgsm import FGSM
 from scoreguard.attacks.hop_skip_jump import HopSkipJump
 from scoreguard.attacks.projected import BIM, PGD
-from scoreguard.attacks.registry import Attacks, Recipe, Wanted, read_attacks
+from scoreguard.attacks.registry import Attacks, Recipe, Wanted, named_apart, read_attacks
+from scoreguard.attacks.sample import Sample
+from scoreguard.attacks.transfer import Transfer, surrogates_of
 from scoreguard.attacks.tuning import Budgeted, epsilon_for, settings_for
 from scoreguard.errors import ModelError
+from scoreguard.models.surrogate import as_classifiers
 
 _IMPERCEPTIBLE = 8
 """In levels of each pixel."""
 
 
-def wanted_attacks(attacks: Attacks | None, adversarial: Any, seed: int) -> Wanted:
-    """A user's own attacked images take the place of the default mixture."""
-    return (
-        Wanted(has_default=adversarial is None) if attacks is None else read_attacks(attacks, seed)
-    )
+def wanted_attacks(attacks: Attacks | None, adversarial: Any, surrogates: Any, seed: int) -> Wanted:
+    """A user's own attacked images take the place of the default mixture.
+
+    Surrogates that no named attack uses each get transfer attacks of their own. Those are only
+    measured, since a detector that was fitted on a surrogate would flatter itself on it.
+    """
+    models = as_classifiers(surrogates)
+    wanted = Wanted(has_default=adversarial is None)
+    if attacks is not None:
+        wanted = read_attacks(attacks, seed, models)
+    used = surrogates_of(recipe.attack for recipe in wanted.recipes)
+    measured = [
+        Recipe(
+            f"transfer:{level}/255" + (f" from {Path(model.name).name}" if len(models) > 1 else ""),
+            Transfer(model, epsilon=level / 255, seed=seed),
+            is_fitted=False,
+        )
+        for model in models
+        if model not in used
+        for level in (_IMPERCEPTIBLE // 2, _IMPERCEPTIBLE)
+    ]
+    return replace(wanted, recipes=named_apart([*wanted.recipes, *measured]))
 
 
 def tuned_settings(recipe: Recipe, sample: Sample, is_lopsided: bool) -> Any:
@@ -31,8 +51,10 @@ def tuned_settings(recipe: Recipe, sample: Sample, is_lopsided: bool) -> Any:
     attack: Any = recipe.attack
     if attack.needs_gradients and not sample.runner.has_gradients:
         raise ModelError(
-            f"{recipe.name} needs gradients, and the model gives none; use boundary or hsj"
+            f"{recipe.name} needs gradients, and the model gives none; "
+            "use square, boundary, hsj or transfer"
         )
+    attack.require(sample)
     if recipe.success is None:
         return {}
     if not isinstance(attack, FixedBudgetAttack):

@@ -27,7 +27,7 @@ class _Projected(FixedBudgetAttack):
                 0, 1
             )
         for _ in range(self.steps):
-            _, gradient = target.ascent(images, search.labels, rough=True)
+            _, gradient = target.ascent(images, search.goals, rough=True)
             change = (images - originals).add_(self._steepest(gradient), alpha=step)
             images = self._project(change).add_(originals).clamp_(0, 1)
         return search.finished(images, self.steps)

@@ -5,20 +5,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from scoreguard.attacks.base import COUNTS, Attack, FixedBudgetAttack
+from scoreguard.attacks.apgd import APGD
+from scoreguard.attacks.base import WHOLE, Attack, FixedBudgetAttack
 from scoreguard.attacks.boundary import Boundary
 from scoreguard.attacks.carlini_wagner import CarliniWagner
 from scoreguard.attacks.ddn import DDN
 from scoreguard.attacks.fgsm import FGSM
 from scoreguard.attacks.foreign import Foreign
 from scoreguard.attacks.hop_skip_jump import HopSkipJump
+from scoreguard.attacks.momentum import Momentum
+from scoreguard.attacks.patch import Patch
 from scoreguard.attacks.projected import BIM, PGD
+from scoreguard.attacks.square import Square
+from scoreguard.attacks.transfer import Transfer
 from scoreguard.errors import InputError
+from scoreguard.models.classifier import Classifier
 from scoreguard.plugins import built, load_named
 from scoreguard.records import Scalars
 
 KINDS: dict[str, type[Attack]] = {
-    kind.name: kind for kind in (FGSM, BIM, PGD, CarliniWagner, Boundary, DDN, HopSkipJump)
+    kind.name: kind
+    for family in (
+        (FGSM, BIM, PGD, APGD, Momentum, CarliniWagner, DDN),
+        (Transfer, Square, Boundary, HopSkipJump, Patch),
+    )
+    for kind in family
 }
 DEFAULT = "default"
 PRESETS = {
@@ -44,6 +55,8 @@ class Recipe:
     """Whether tuning stops at an imperceptible budget. It does unless a rate was asked for."""
     side: str | None = None
     """The side whose images it attacks, where some classes are rare."""
+    is_fitted: bool = True
+    """Otherwise it attacks no fitting image, and is only measured."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +67,13 @@ class Wanted:
     has_default: bool = False
 
 
-def read_attacks(attacks: Attacks, seed: int) -> Wanted:
+def read_attacks(attacks: Attacks, seed: int, surrogates: Sequence[Classifier] = ()) -> Wanted:
     items: list[Any] = []
     for item in attacks if isinstance(attacks, list | tuple) else [attacks]:
         words = [word.strip() for word in item.split(",")] if isinstance(item, str) else []
         items += [part for word in words for part in PRESETS.get(word, word).split(",")] or [item]
     others = [item for item in items if not (isinstance(item, str) and item == DEFAULT)]
-    recipes = [replace(_recipe(item, seed), share=1 / len(others)) for item in others]
+    recipes = [replace(_recipe(item, seed, surrogates), share=1 / len(others)) for item in others]
     return Wanted(named_apart(recipes), has_default=len(others) < len(items))
 
 
@@ -89,7 +102,7 @@ def parse_number(text: str) -> float:
     raise InputError(f"{text!r} is not a number, such as 0.03 or 8/255")
 
 
-def _recipe(item: Any, seed: int) -> Recipe:
+def _recipe(item: Any, seed: int, surrogates: Sequence[Classifier]) -> Recipe:
     if not isinstance(item, str):
         attack = _as_attack(item, seed, {})
         return Recipe(attack.name, attack)
@@ -106,6 +119,8 @@ def _recipe(item: Any, seed: int) -> Recipe:
         item, options = ":".join(options), options[1:]
     settings = dict(map(_setting, options))
     asked = settings.pop("success", None)
+    if isinstance(thing, type) and issubclass(thing, Transfer):
+        settings["surrogate"] = surrogates
     attack = _as_attack(thing, seed, settings)
     if asked is not None and not isinstance(attack, FixedBudgetAttack):
         raise InputError(f"{attack.name} has no setting 'success', since it has no budget to tune")
@@ -117,8 +132,10 @@ def _recipe(item: Any, seed: int) -> Recipe:
 
 def _setting(option: str) -> tuple[str, Any]:
     key, _, value = option.lower().rpartition("=")
+    if key == "loss":
+        return key, value
     number = value == "true" if value in ("true", "false") else parse_number(value)
-    is_count = key in (*COUNTS, "seed") and float(number).is_integer()
+    is_count = key in (*WHOLE, "seed") and float(number).is_integer()
     return key or "epsilon", int(number) if is_count else number
 
 

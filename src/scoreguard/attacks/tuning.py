@@ -10,11 +10,12 @@ from torch import Tensor
 
 from scoreguard.attacks.base import FixedBudgetAttack
 from scoreguard.attacks.carlini_wagner import CarliniWagner
-from scoreguard.attacks.driver import Sample, run
+from scoreguard.attacks.driver import run
 from scoreguard.attacks.fgsm import FGSM
 from scoreguard.attacks.geometry import LEVELS
 from scoreguard.attacks.projected import BIM, PGD
-from scoreguard.attacks.target import Search, linear_distance, margin
+from scoreguard.attacks.sample import Sample
+from scoreguard.attacks.target import linear_distance, margin
 from scoreguard.errors import InputError
 from scoreguard.models.context import neutral
 
@@ -54,7 +55,7 @@ def epsilon_for(attack: Budgeted, sample: Sample, success: float, most: float = 
     """`most` bounds the budget, as a change of every pixel."""
     if not 0 < success <= 1:
         raise InputError(f"success must be a share in (0, 1], not {success}")
-    sample = _correct(sample)
+    attack.require(sample := _correct(sample))
     guesses, fools = _trial(attack, sample)
     guess = float(guesses.quantile(success))
     epsilon = _bisected(attack, sample, fools, success, guess, most)
@@ -146,6 +147,9 @@ def _trial(attack: FixedBudgetAttack, sample: Sample) -> tuple[Tensor, Fools]:
             1
         ].cpu()
 
+    if not runner.has_gradients and not attack.needs_gradients:
+        usual = torch.full((len(sample.images),), 8 / LEVELS)
+        return usual, lambda candidate, rows: _falls(candidate, sample.select(rows))
     gradient = torch.cat(runner.in_batches(ascent, len(sample.images)))
     dual_order = 1 if attack.order == math.inf else 2
 
@@ -155,7 +159,7 @@ def _trial(attack: FixedBudgetAttack, sample: Sample) -> tuple[Tensor, Fools]:
 
         def step(batch: slice) -> Tensor:  # FGSM's gradient is the same for every epsilon.
             part = rows[batch]
-            search = Search.begin(sample.images[part], sample.labels[part], 0, device)
+            search = sample.search(part, 0)
             search.best = candidate.stepped(search.originals, gradient[part].to(device))
             images = candidate.finish(target, search)
             return target.is_adversarial(images, search.labels).cpu()

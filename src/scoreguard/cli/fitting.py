@@ -35,6 +35,7 @@ def fit(
     views: Annotated[str, Option(help="How many to choose, or names and file.py:function.")] = "4",
     attacks: o.Attacks = None,
     adversarial: o.Adversarial = None,
+    surrogate: o.Surrogates = None,
     scores: o.Scores = None,
     fpr: Annotated[float, Option(help="The share of clean images that may be flagged.")] = 0.05,
     audit: Annotated[bool, Option(help="Put a short audit in the report.")] = True,
@@ -46,10 +47,17 @@ def fit(
     on_images: Any = {"limit": limit, "attacks": attacks, "ray": ray}
     keywords = {"method": method, "fpr": fpr, "adversarial": adversarial, **run.keywords}
     if scores:
-        o.refuse_with_scores(model=new.model, preprocess=new.preprocess, data=run.data, **on_images)
+        o.refuse_with_scores(
+            model=new.model,
+            preprocess=new.preprocess,
+            data=run.data,
+            surrogate=surrogate,
+            **on_images,
+        )
         del keywords["use_labels"]
         return print_summary(scoreguard.fit_scores(scores, **keywords)[1], run.out)
     data = o.required(run.data, "--data (or --scores)")
+    on_images["surrogates"] = new.beside(surrogate)
     guard = scoreguard.fit(new.described(), data, views=views, audit=audit, **on_images, **keywords)
     return print_summary(guard.metrics, run.out)
 

@@ -14,16 +14,23 @@ def attack(
     new: o.NewModel,
     run: o.Run,
     attack: Annotated[
-        str, Option(help="fgsm, bim, pgd:4/255:steps=10, cw, ddn, boundary, hsj or file.py:attack.")
-    ] = "pgd",
+        str | None,
+        Option(
+            help="A name with settings, such as pgd:4/255:steps=10, or file.py:attack. "
+            "By default pgd, or transfer with --surrogate."
+        ),
+    ] = None,
+    surrogate: o.Surrogates = None,
     epsilon: Annotated[str | None, Option(help="The attack's budget, such as 8/255.")] = None,
     limit: o.Limit = None,
 ) -> None:
     """Write attacked images as PNG files that still fool the model when read back."""
     from scoreguard import write_attacked
 
+    attack = attack or ("transfer" if surrogate else "pgd")
     images, attack = run.images, f"{attack}:epsilon={epsilon}" if epsilon else attack
-    records = write_attacked(new.described(), images, attack=attack, limit=limit, **run.keywords)
+    keywords = {"limit": limit, "surrogates": new.beside(surrogate), **run.keywords}
+    records = write_attacked(new.described(), images, attack=attack, **keywords)
     fooled = sum(record["success"] for record in records)
     say(f"Fooled the model on {fooled} of {len(records)} correctly classified images: {run.out}")
 
@@ -33,6 +40,7 @@ def evaluate(
     run: o.Run,
     attacks: o.Attacks = None,
     adversarial: o.Adversarial = None,
+    surrogate: o.Surrogates = None,
     limit: o.Limit = None,
     ray: o.Ray = None,
 ) -> None:
@@ -40,6 +48,7 @@ def evaluate(
     from scoreguard import evaluate
 
     images, keywords = run.images, {"limit": limit, "ray": ray, **run.keywords}
+    keywords["surrogates"] = saved.beside(surrogate)
     metrics = evaluate(saved.guard(), images, attacks=attacks, adversarial=adversarial, **keywords)
     print_summary(metrics, run.out)
 

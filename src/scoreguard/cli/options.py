@@ -46,6 +46,10 @@ Attacks = Annotated[
 Adversarial = Annotated[
     str | None, Option(help="Your own attacked images or, with --scores, scores.")
 ]
+Surrogates = Annotated[
+    list[str] | None,
+    Option("--surrogate", help="A similar model to transfer attacks from. Repeat it for several."),
+]
 Scores = Annotated[
     Path | None, Option(help="A score table (CSV, parquet, .npy) in place of a model.")
 ]
@@ -85,6 +89,12 @@ class _ModelOptions:
         return Classifier(
             self.model, weights=self.weights, preprocess=self.preprocess, device=self.device, **more
         )
+
+    def beside(self, names: list[str] | None) -> "list[Classifier]":
+        """Other models, on the same device."""
+        from scoreguard.models.classifier import Classifier
+
+        return [Classifier(name, device=self.device) for name in names or ()]
 
 
 @dataclass(frozen=True, kw_only=True)

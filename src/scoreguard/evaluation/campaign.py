@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scoreguard.attacks import FGSM, PGD, Attack
-from scoreguard.attacks.driver import Sample, run
+from scoreguard.attacks.driver import run
 from scoreguard.attacks.evasion import LogitMatching, Orthogonal, RandomSearch, Selective, Shrink
 from scoreguard.attacks.geometry import length
 from scoreguard.attacks.opponent import Opponent
+from scoreguard.attacks.sample import Sample
 from scoreguard.evaluation.metrics import FORMAT_VERSION, Audit, Budget
 from scoreguard.evaluation.rates import mean_rate
 from scoreguard.generation.scoring import Scored

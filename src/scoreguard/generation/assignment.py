@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from scoreguard.attacks.driver import Sample
 from scoreguard.attacks.registry import Recipe
+from scoreguard.attacks.sample import Sample
 from scoreguard.generation.own_attacks import OwnAttacks
 from scoreguard.generation.shards import Shard
 from scoreguard.generation.survey import Survey
@@ -86,12 +86,13 @@ class Assignment:
         """Whom it attacks. Rare images come again in copies, to match the number of the others."""
         eligible = self.survey.correct | self.as_in_paper
         own_side = eligible & self._on(recipe.side)
+        parts = (FIT, TEST) if recipe.is_fitted else (TEST,)
         if recipe.side != RARE:
-            return [self._draw(recipe.name, own_side, {FIT: recipe.share, TEST: recipe.share})]
+            return [self._draw(recipe.name, own_side, dict.fromkeys(parts, recipe.share))]
         wanted = recipe.share * (eligible & ~own_side).sum() / 2 / max(own_side.sum(), 1)
         copies = min(max(math.ceil(wanted), 1), _MOST_COPIES)
         # An attack on a calibration image moves no threshold, and makes the measurement steadier.
-        shares = dict.fromkeys((FIT, TEST, CALIBRATION), wanted / copies)
+        shares = dict.fromkeys((*parts, CALIBRATION), wanted / copies)
         return [self._draw(f"{recipe.name} {copy}", own_side, shares) for copy in range(copies)]
 
     def _draw(self, name: str, eligible: Mask, shares: dict[str, float]) -> Mask:

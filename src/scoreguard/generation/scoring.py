@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scoreguard import __version__
 from scoreguard.attacks import mixture
 from scoreguard.attacks.registry import Recipe, Wanted, from_settings, named_apart
+from scoreguard.attacks.transfer import surrogates_of
 from scoreguard.detection.methods import Method
 from scoreguard.generation.assignment import Assignment
 from scoreguard.generation.own_attacks import read_own_attacks
@@ -60,7 +61,10 @@ def generate(
     survey: Survey, parts: NDArray[np.str_], plan: Plan, folder: RunFolder, settings: Settings
 ) -> Scored:
     """Score the surveyed images, clean and attacked. What `folder` holds already is kept."""
-    folder.spare([*survey.classifier.files, *survey.images.files, plan.adversarial])
+    models = [survey.classifier, *surrogates_of(r.attack for r in plan.attacks.recipes)]
+    folder.spare(
+        [*(f for model in models for f in model.files), *survey.images.files, plan.adversarial]
+    )
     own = (
         None
         if plan.adversarial is None

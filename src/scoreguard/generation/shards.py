@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from scoreguard.attacks.base import COUNTS, Attack
-from scoreguard.attacks.driver import Sample, run
+from scoreguard.attacks.driver import run
 from scoreguard.attacks.geometry import length
+from scoreguard.attacks.sample import Sample
 from scoreguard.images import harmless
 from scoreguard.images.decode import Pixels
 from scoreguard.models.context import neutral

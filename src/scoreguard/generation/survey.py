@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
-from scoreguard.attacks.driver import Sample
+from scoreguard.attacks.sample import Sample
 from scoreguard.errors import InputError
 from scoreguard.generation.settings import Settings
 from scoreguard.images.decode import Pixels
@@ -103,7 +103,7 @@ def survey_images(
     settings: Settings,
     class_names: ClassNames = None,
 ) -> Survey:
-    class_names = class_names or classifier.class_names(runner.classes)
+    class_names = class_names or runner.class_names
     digests = np.zeros(len(images), dtype=np.uint64)
     thumbnails = np.zeros((len(images), 64 * runner.frame.channels), dtype=np.float32)
     predicted = np.zeros(len(images), dtype=np.int64)

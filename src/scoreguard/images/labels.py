@@ -1,6 +1,7 @@
 """Translating the data's labels into the model's class indices."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,6 +39,35 @@ def class_indices(
     )
 
 
+def matched_classes(wanted: Sequence[str], offered: Sequence[str]) -> list[int]:
+    """For each wanted name, its position among the offered. Raises ValueError where it has none."""
+    known, matches = _positions(offered), []
+    for place, name in enumerate(wanted):
+        votes = Counter(p for synonym in _synonyms(name) for p in known.get(synonym, ()))
+        best = [p for p, count in votes.items() if count == max(votes.values())]
+        # ImageNet has two classes named "crane", which only their places tell apart.
+        if len(best) != 1 and place not in best:
+            raise ValueError(f"it has {len(best) or 'no'} classes named {name!r}")
+        matches.append(place if place in best else best[0])
+    if len(set(matches)) < len(matches):
+        twice = Counter(matches).most_common(1)[0][0]
+        raise ValueError(f"its class {offered[twice]!r} stands for several")
+    return matches
+
+
+def _synonyms(name: str) -> set[str]:
+    """ImageNet's names are lists: "tench, Tinca tinca"."""
+    return set(map(_spelling, (name, *name.split(","))))
+
+
+def _positions(names: Sequence[str]) -> dict[str, set[int]]:
+    known: dict[str, set[int]] = {}
+    for position, name in enumerate(names):
+        for synonym in _synonyms(name):
+            known.setdefault(synonym, set()).add(position)
+    return known
+
+
 def _name(label: int | str, data_names: ClassNames) -> str | None:
     if isinstance(label, str):
         return label
@@ -51,11 +81,7 @@ def _spelling(name: str) -> str:
 def _by_model_names(
     names: dict[int | str, str | None], model_names: ClassNames
 ) -> dict[int | str, int] | None:
-    known: dict[str, set[int]] = {}
-    for position, name in enumerate(model_names or ()):
-        # ImageNet's names list synonyms: "tench, Tinca tinca".
-        for synonym in (name, *name.split(",")):
-            known.setdefault(_spelling(synonym), set()).add(position)
+    known = _positions(model_names or ())
     matches = {label: known.get(_spelling(name or ""), set()) for label, name in names.items()}
     if all(len(found) == 1 for found in matches.values()):
         return {label: found.pop() for label, found in matches.items()}

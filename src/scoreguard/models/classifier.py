@@ -87,10 +87,18 @@ class Classifier:
             raise InputError("std and size must be positive")
         settings = {name: value for name, value in given.items() if value is not None}
         self.network, inputs = load_model(model, weights)
+        if isinstance(inner := self.network, Classifier):  # A model file may describe its model so.
+            self.network, inputs = (
+                inner.network,
+                replace(inner.inputs, class_names=inner.inputs.class_names or inputs.class_names),
+            )
+            preprocess, settings = preprocess or inner.preprocess, inner._given | settings
         if given["size"] and given["size"] != inputs.size:
             inputs = replace(inputs, transform=None)  # The library's makes only its own size.
         self.inputs: Inputs = replace(inputs, **settings)
-        self.preprocess = None if preprocess is None else load_function(preprocess, "preprocessing")
+        self.preprocess: Callable[..., Any] | None = (
+            None if preprocess is None else load_function(preprocess, "preprocessing")
+        )
         self.files = [
             Path(part)
             for name in (model, weights, preprocess)
@@ -99,7 +107,7 @@ class Classifier:
             if os.path.isfile(part)
         ]
         """What the model was loaded from, which no output may replace."""
-        self._given = settings
+        self._given: Any = settings
         self._transforms: dict[Shape, Transform] = {}
         self._normalisation: Normalisation | None = None
         self.name = str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
@@ -218,7 +226,7 @@ class Classifier:
             normalisation = followed_by(own, self._given.get("mean"), self._given.get("std"))
         network = _prepared(self.network, device)
         adapter = adapt(network, inputs, self._normalisation or normalisation, device, examples[:5])
-        return Runner(
+        runner = Runner(
             adapter,
             frame,
             examples,
@@ -226,10 +234,9 @@ class Classifier:
             accelerate=self._fast,
             output=output,
         )
-
-    def class_names(self, classes: int) -> tuple[str, ...] | None:
-        names = self.inputs.class_names
-        return names if names and len(names) == classes else None
+        if len(inputs.class_names or ()) == runner.classes:
+            runner.class_names = inputs.class_names
+        return runner
 
     def weights_digest(self) -> str:
         """A hash of the weights. A plain function shows none, and is known by its scores alone."""

@@ -59,6 +59,7 @@ class Runner:
         logits = to_logits(self._raw, self.output)
         self.outputs: int = self._raw.shape[1]
         self.classes: int = logits.shape[1]
+        self.class_names: tuple[str, ...] | None = None
         self.fingerprint: NDArray[np.float32] = logits[:PROBES].cpu().numpy()
         self.turn: AbstractContextManager[Any] = nullcontext()
         """Held for each batch of a check. A lock here lets threads share the model."""
@@ -116,7 +117,7 @@ class Runner:
         if forward is None:
             raise ModelError(
                 "this attack needs gradients, and the model gives none; "
-                "use Boundary or HopSkipJump, or bring your own adversarial images"
+                "use Square, Boundary, HopSkipJump or Transfer, or bring your own attacked images"
             )
         return forward(images)
 

@@ -27,6 +27,7 @@ def evaluate(
     *,
     attacks: Attacks | None = None,
     adversarial: Any = None,
+    surrogates: Any = None,
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Json:
@@ -39,7 +40,8 @@ def evaluate(
     40
     """
     settings, detector = Settings(seed, **options), guard.detector
-    wanted, rare = wanted_attacks(attacks, adversarial, seed), detector.provenance.rare or None
+    wanted = wanted_attacks(attacks, adversarial, surrogates, seed)
+    rare = detector.provenance.rare or None
     plan = Plan(wanted, METHODS[detector.method], guard.transforms, adversarial, rare)
     with open_run(settings.out, (SCORES, METRICS, REPORT), overwrite=settings.overwrite) as folder:
         survey = guard.survey(images, labels, settings)

@@ -37,6 +37,7 @@ def fit(
     views: int | Views = 4,
     attacks: Attacks | None = None,
     adversarial: Any = None,
+    surrogates: Any = None,
     audit: bool = True,
     **options: Unpack[RunOptions],
 ) -> Guard:
@@ -52,6 +53,7 @@ def fit(
         views: The most views to choose, or the views to use, as names or functions.
         attacks: Ours, their text form, Foolbox's, ART's or functions. By default a tuned mixture.
         adversarial: Your own attacked images. No attack runs unless `attacks` is given too.
+        surrogates: Similar models, from which transferred attacks are measured.
         audit: Whether to measure what an attacker with the detector file gets through.
         limit: Use a random sample of this many images.
         use_labels: Whether to read the data's labels.
@@ -66,7 +68,10 @@ def fit(
     """
     settings, method = Settings(seed, **options), method_for(method)
     plan = Plan(
-        wanted_attacks(attacks, adversarial, seed), method, count_or_views(views), adversarial
+        wanted_attacks(attacks, adversarial, surrogates, seed),
+        method,
+        count_or_views(views),
+        adversarial,
     )
     with open_run(settings.out, FIT_OUTPUTS, overwrite=settings.overwrite) as folder:
         classifier = as_classifier(model)

@@ -4,6 +4,8 @@ from scoreguard.evaluation.metrics import Audit, MethodMetrics, Metrics
 from scoreguard.evaluation.rates import Rate
 from scoreguard.records import Scalars
 
+_IN_LEVELS = ("fgsm", "pgd", "apgd", "momentum", "transfer", "square")
+
 
 def percent(rate: Rate | None, decimals: int = 0) -> str:
     if not rate or rate.rate is None:
@@ -44,7 +46,9 @@ def settings(attack: Scalars | None) -> str:
     words = [name.upper() if len(name) < 5 else name[0].upper() + name[1:]]
     if isinstance(epsilon := attack.get("epsilon"), int | float):
         in_general = f"{'L2' if name == 'bim' else 'epsilon'} {epsilon:.3g}"
-        words.append(levels(epsilon) if name in ("fgsm", "pgd") else in_general)
+        words.append(levels(epsilon) if name in _IN_LEVELS else in_general)
+    if "surrogate" in attack:
+        words.append(f"from {attack['surrogate']}")
     if attack.get("confidence"):
         words.append(f"confidence {attack['confidence']:g}")
     if "steps" in attack:

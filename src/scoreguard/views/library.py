@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from scoreguard.views.non_local import non_local_means
+
 _BINOMIAL = {3: (1, 2, 1), 5: (1, 4, 6, 4, 1)}
 
 
@@ -88,27 +90,6 @@ def reverse_colour(images: Tensor) -> Tensor:
     slope = covariance / (blur(brightness * brightness, 5) - mean_brightness**2 + 1e-3)
     explained = blur(slope, 5) * brightness + blur(mean_colour - slope * mean_brightness, 5)
     return images - 4 * (colour - explained)
-
-
-def non_local_means(images: Tensor, levels: float) -> Tensor:
-    """Each pixel as the mean of those in a 13x13 window whose 3x3 patches are within about
-    `levels` / 255 of its own (Buades, Coll and Morel, 2005), for brightness and colour apart."""
-
-    def smoothed(bands: Tensor) -> Tensor:
-        (height, width), padded = bands.shape[2:], F.pad(bands, (7,) * 4, mode="replicate")
-        centre, total, weight = padded[:, None, :, 6:-6, 6:-6], 0 * bands, 0 * bands[:, :1]
-        shifted = torch.stack([padded[..., left : left + width + 2] for left in range(13)], dim=1)
-        for top in range(13):
-            others = shifted[..., top : top + height + 2, :]
-            gaps = F.avg_pool2d((others - centre).square().mean(dim=2), 3, stride=1)
-            # Clamped, since numbers too small for float32 are very slow.
-            likeness = (-(gaps * (255 / levels) ** 2).clamp_max(30)).exp()[:, :, None]
-            total = total + (likeness * others[..., 1:-1, 1:-1]).sum(dim=1)
-            weight = weight + likeness.sum(dim=1)
-        return total / weight
-
-    brightness = images.mean(dim=1, keepdim=True)
-    return smoothed(brightness) + (smoothed(images - brightness) if images.shape[1] > 1 else 0)
 
 
 def _cosines(size: int) -> Tensor:
