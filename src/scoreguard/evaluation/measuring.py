@@ -7,12 +7,12 @@ import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
-from scoreguard.detection.calibration import clean_images_needed
 from scoreguard.detection.detector import Detector
 from scoreguard.detection.methods import BASELINES, Method
 from scoreguard.detection.svm import Tuning
 from scoreguard.evaluation import metrics as m
-from scoreguard.evaluation.rates import Rate, auroc, mean_rate, rate
+from scoreguard.evaluation.attackers import by_attacker, flagged_at, mean_over
+from scoreguard.evaluation.rates import Rate, auroc, rate
 from scoreguard.scores.sides import RARE, sides_of, with_rare_classes
 from scoreguard.scores.table import CALIBRATION, FIT, HARMLESS, OWN, TEST, ScoreTable
 
@@ -45,7 +45,7 @@ def measure(table: ScoreTable, chosen: Detector, compared: Sequence[Detector] = 
             TEST: int(test.is_clean.sum()),
         },
         attacks={name: _attack(table, name) for name in attacks},
-        methods={d.method: _method(test[test.success], d, attacks) for d in compared or [chosen]},
+        methods={d.method: _method(test, d, attacks) for d in compared or [chosen]},
         notices=[],
         rare_classes=list(map(chosen.provenance.class_name, table.provenance.rare or ())),
     )
@@ -62,24 +62,18 @@ def _attack(table: ScoreTable, name: str) -> m.AttackFacts:
     return m.AttackFacts(settings, success, median(table.l2), median(table.linf), rare)
 
 
-def _method(test: ScoreTable, detector: Detector, attacks: list[str]) -> m.MethodMetrics:
+def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.MethodMetrics:
     # A row that cannot be judged is flagged, as it is in `check`.
-    scores = np.nan_to_num(detector.suspicion(test.logits), nan=detector.calibration[-1] + 1)
+    every = np.nan_to_num(detector.suspicion(tried.logits), nan=detector.calibration[-1] + 1)
+    test, scores = tried[tried.success], every[tried.success]
     (_, flagged), clean, attacked = detector.verdict(scores), test.is_clean, test.is_attacked
     rows, sides = {name: test.attack == name for name in attacks}, sides_of(test)
-    can_be_strict = len(detector.calibration) >= clean_images_needed(0.01)
-    strictly = detector.with_fpr(0.01).verdict(scores)[1] if can_be_strict else None
+    strictly = flagged_at(detector, scores, 0.01)
     thresholds = np.quantile(scores[clean], 1 - _ROC_ALARMS) if clean.any() else np.zeros(0)
     predicted, edges = test.logits[:, 0].argmax(axis=1), np.histogram_bin_edges(scores, 40)
 
     def caught(hits: NDArray[np.bool_], *chosen: NDArray[np.bool_]) -> Rate:
-        """The mean over the sides, of each side's mean over the attacks."""
-        cells = [[cell for r in chosen if (cell := r & side).any()] for side in sides.values()]
-        return mean_rate(
-            [hits[cell] for side in cells for cell in side],
-            [test.source[cell] for side in cells for cell in side],
-            [1 / len(side) for side in cells for _ in side],
-        )
+        return mean_over(test, hits, chosen)
 
     def by_attack(r: NDArray[np.bool_]) -> m.Caught:
         roc = (scores[r, None] > thresholds).mean(axis=0).round(4).tolist() if r.any() else []
@@ -111,6 +105,7 @@ def _method(test: ScoreTable, detector: Detector, attacks: list[str]) -> m.Metho
         ),
         by_strength=_by_strength(test.l2[attacked], flagged[attacked]),
         sides={name: by_side(side) for name, side in sides.items() if RARE in sides},
+        attackers=by_attacker(tried, every, detector),
     )
 
 

@@ -34,6 +34,15 @@ class Caught(Struct, frozen=True):
     roc: list[float]
 
 
+class Attacker(Struct, frozen=True):
+    detection_rate: Rate
+    at_1_percent: Rate | None
+    at_1_permille: Rate | None
+    gets_through: Rate
+    """The share of all attempts that both fool the model and pass."""
+    attacks: list[str]
+
+
 class Side(Struct, frozen=True):
     detection_rate: Rate
     false_alarm_rate: Rate
@@ -57,6 +66,7 @@ class MethodMetrics(Struct, frozen=True):
     histogram: Histogram
     by_strength: list[StrengthRate]
     sides: dict[str, Side] = {}
+    attackers: dict[str, Attacker] = {}
 
 
 class ModelFacts(Struct, frozen=True):

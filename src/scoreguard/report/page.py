@@ -9,7 +9,8 @@ from scoreguard.report import charts, gallery, wording
 def render(template: str, **values: object) -> str:
     loader = PackageLoader("scoreguard.report")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    for name in ("percent", "counted", "interval", "levels", "settings", "rare_names", "hardest"):
+    figures = "percent", "counted", "interval", "levels", "settings"
+    for name in (*figures, "rare_names", "hardest", "transfer_caveat"):
         environment.filters[name] = getattr(wording, name)
     environment.globals.update(charts=charts, pictures=gallery.pictures, harmless=DESCRIPTIONS)
     return environment.get_template(template).render(values)

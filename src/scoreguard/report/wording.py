@@ -29,6 +29,15 @@ def hardest(method: MethodMetrics) -> str | None:
     return min((n for n in rates if rates[n].count), key=lambda n: rates[n].rate or 0, default=None)
 
 
+def transfer_caveat(metrics: Metrics) -> str:
+    if "transfer" in metrics.own.attackers:
+        return ""
+    return (
+        "Attacks transferred from a similar model were not measured, and are much harder to catch."
+        + (" Name one with --surrogate." if metrics.model else "")
+    )
+
+
 def rare_names(metrics: Metrics) -> str:
     names = metrics.rare_classes
     shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
@@ -79,6 +88,12 @@ def summary(metrics: Metrics) -> list[str]:
             f"{counted(rare.detection_rate)}, and flagged {counted(rare.false_alarm_rate)} "
             "clean images there."
         )
+    attackers = [["attacker, worst first", "caught", "at 1% false alarms", "fools and passes"]]
+    attackers += [
+        [who, *map(counted, (each.detection_rate, each.at_1_percent, each.gets_through))]
+        for who, each in own.attackers.items()
+    ]
+    lines += ["", *_aligned(attackers), *filter(None, [transfer_caveat(metrics)])]
     lines += ["", *_aligned(table), ""]
     if "views" in metrics.methods and not metrics.views:
         lines.append("No views were scored, so the method views had only the ranked scores.")

@@ -1,0 +1,63 @@
+"""Rates by attacker: who would make an attack, given what they hold."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scoreguard.detection.calibration import clean_images_needed
+from scoreguard.detection.detector import Detector
+from scoreguard.evaluation.metrics import Attacker
+from scoreguard.evaluation.rates import Rate, mean_rate
+from scoreguard.scores.sides import sides_of
+from scoreguard.scores.table import ScoreTable
+
+Mask = NDArray[np.bool_]
+_ATTACKS = {
+    "white-box": ("fgsm", "bim", "pgd", "apgd", "momentum", "cw", "ddn"),
+    "transfer": ("transfer",),
+    "query": ("square", "boundary", "hsj"),
+    "patch": ("patch",),
+}
+_OTHER = "other"
+
+
+def mean_over(table: ScoreTable, hits: Mask, groups: Sequence[Mask]) -> Rate:
+    """The mean over the sides, of each side's mean over the groups of rows."""
+    sides = sides_of(table).values()
+    cells = [[cell for rows in groups if (cell := rows & side).any()] for side in sides]
+    return mean_rate(
+        [hits[cell] for side in cells for cell in side],
+        [table.source[cell] for side in cells for cell in side],
+        [1 / len(side) for side in cells for _ in side],
+    )
+
+
+def flagged_at(detector: Detector, scores: NDArray[np.float64], fpr: float) -> Mask | None:
+    """None where there are too few calibration images for that rate."""
+    is_enough = len(detector.calibration) >= clean_images_needed(fpr)
+    return detector.with_fpr(fpr).verdict(scores)[1] if is_enough else None
+
+
+def by_attacker(
+    test: ScoreTable, scores: NDArray[np.float64], detector: Detector
+) -> dict[str, Attacker]:
+    """The attacker who is caught least often comes first. `test` holds failed attempts too."""
+    attacks = defaultdict(list)
+    for name in test.attacks():
+        kind = test.provenance.attacks.get(name, {}).get("attack")
+        attacks[next((who for who, own in _ATTACKS.items() if kind in own), _OTHER)].append(name)
+    flagged = detector.verdict(scores)[1]
+    stricter = [flagged_at(detector, scores, fpr) for fpr in (0.01, 0.001)]
+
+    def measured(names: list[str]) -> Attacker:
+        tried = [test.attack == name for name in names]
+        fooled = [rows & test.success for rows in tried]
+        percent, permille = (None if f is None else mean_over(test, f, fooled) for f in stricter)
+        through = mean_over(test, test.success & ~flagged, tried)
+        return Attacker(mean_over(test, flagged, fooled), percent, permille, through, names)
+
+    found = {who: measured(names) for who, names in attacks.items()}
+    rates = {who: each.detection_rate.rate for who, each in found.items()}
+    return dict(sorted(found.items(), key=lambda each: (rates[each[0]] is None, rates[each[0]])))
