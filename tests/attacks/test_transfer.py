@@ -139,3 +139,10 @@ def test_the_commands_take_surrogates(cli, tmp_path):
     assert cli("attack", *models, *new, "--epsilon", "60/255", "--out", tmp_path / "a").status == 0
     rows = list(csv.DictReader((tmp_path / "a/attacks.csv").read_text().splitlines()))
     assert np.mean([row["success"] == "True" for row in rows]) == facts["yield"]["rate"] > 0.5
+
+
+@pytest.mark.hub
+def test_imagenet_models_of_two_libraries_match_class_for_class():
+    models = "timm:resnet18.a1_in1k", "hf:microsoft/resnet-50"
+    names = [Classifier(model).inputs.class_names for model in models]
+    assert matched_classes(*names) == matched_classes(*names[::-1]) == list(range(1000))
