@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/scoreguard demo
 
 test: .venv/installed-test
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 check: .venv/installed-test
 	$(BIN)/ruff check .

@@ -10,8 +10,8 @@ _IN_LEVELS = ("fgsm", "pgd", "apgd", "momentum", "transfer", "square")
 def percent(rate: Rate | None, decimals: int = 0) -> str:
     if not rate or rate.rate is None:
         return "n/a"
-    # Rounding must not turn a miss into 100%.
-    return f"{rate.rate:.{1 if 0.995 <= rate.rate < 1 else decimals}%}"
+    # Rounding must not turn a miss into 100%, or an evasion into 0%.
+    return f"{rate.rate:.{1 if 0 < min(rate.rate, 1 - rate.rate) <= 0.00501 else decimals}%}"
 
 
 def counted(rate: Rate | None, decimals: int = 0) -> str:
