@@ -110,6 +110,7 @@ class FixedBudgetAttack(Attack):
     >>> @dataclass(frozen=True, kw_only=True)
     ... class Noise(attacks.FixedBudgetAttack):
     ...     order = float("inf")
+    ...
     ...     def start(self, target, search):
     ...         return search.finished(search.originals + target.noise(search), queries=0)
     >>> round(255 * float(Noise(epsilon=4 / 255)(model, images[:3]).norm.max()))
