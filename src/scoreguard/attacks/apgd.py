@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scoreguard.attacks.base import FixedBudgetAttack
-from scoreguard.attacks.geometry import each, round_within_box
+from scoreguard.attacks.geometry import box, each, round_within_box
 from scoreguard.attacks.target import Search, Target, log_odds, margin
 from scoreguard.errors import InputError
 
@@ -144,8 +144,7 @@ class APGD(FixedBudgetAttack):
         return state.peak_gradient.where(each(halved), gradient)
 
     def _move(self, state: _State, gradient: Tensor, is_first: Tensor) -> None:
-        low = (state.originals - self.epsilon).clamp_min_(0)
-        high = (state.originals + self.epsilon).clamp_max_(1)
+        low, high = box(state.originals, self.epsilon)
         current, pull = state.current, each(torch.where(is_first, 1, _PULL))
         ahead = current.addcmul(each(state.step_size), gradient.sign()).clamp_(low, high)
         moved = (2 * current - state.previous).lerp_(ahead, pull).clamp_(low, high)

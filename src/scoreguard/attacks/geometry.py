@@ -27,6 +27,11 @@ def unit(vectors: Tensor, order: float = 2) -> Tensor:
     return vectors / each(length(vectors, order).clamp_min(1))
 
 
+def box(originals: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The darkest and the brightest images within `epsilon` of each pixel."""
+    return (originals - epsilon).clamp_(0, 1), (originals + epsilon).clamp_(0, 1)
+
+
 def squares(places: Tensor, side: Tensor, height: int, width: int) -> Tensor:
     """A mask for each image, of a square of its `side`. `places` holds two shares in [0, 1)."""
 

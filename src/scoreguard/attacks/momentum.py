@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from scoreguard.attacks.base import FixedBudgetAttack
-from scoreguard.attacks.geometry import unit
+from scoreguard.attacks.geometry import box, unit
 from scoreguard.attacks.target import Search, Target, log_odds
 from scoreguard.errors import InputError
 from scoreguard.models.runner import gradient_of
@@ -54,7 +54,7 @@ class Momentum(FixedBudgetAttack):
 
     def start(self, target: Target, search: Search) -> Search:
         images, source = search.originals, self.source(target)
-        low, high = (images - self.epsilon).clamp_min(0), (images + self.epsilon).clamp_max(1)
+        low, high = box(images, self.epsilon)
         step = self.epsilon * (self.relative_step or 2 / max(self.steps, 2))
         velocity = torch.zeros_like(images)
         for _ in range(self.steps):

@@ -23,13 +23,9 @@ from scoreguard.models.classifier import Classifier
 from scoreguard.plugins import built, load_named
 from scoreguard.records import Scalars
 
+_WHITE_BOX = (FGSM, BIM, PGD, APGD, Momentum, CarliniWagner, DDN)
 KINDS: dict[str, type[Attack]] = {
-    kind.name: kind
-    for family in (
-        (FGSM, BIM, PGD, APGD, Momentum, CarliniWagner, DDN),
-        (Transfer, Square, Boundary, HopSkipJump, Patch),
-    )
-    for kind in family
+    kind.name: kind for kind in (*_WHITE_BOX, Transfer, Square, Boundary, HopSkipJump, Patch)
 }
 DEFAULT = "default"
 PRESETS = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scoreguard.attacks.base import FixedBudgetAttack
-from scoreguard.attacks.geometry import each, round_within_box, squares
+from scoreguard.attacks.geometry import box, each, round_within_box, squares
 from scoreguard.attacks.target import Search, Target, margin
 from scoreguard.errors import InputError
 
@@ -48,12 +48,9 @@ class Square(FixedBudgetAttack):
             raise InputError(f"{self.name}: area is a share of the image, not {self.area:g}")
 
     def start(self, target: Target, search: Search) -> _State:
-        originals = search.originals
-        low, high = (originals + sign * self.epsilon for sign in (-1, 1))
-        low, high = (
-            round_within_box(end, originals, self.epsilon) if self.quantize else end.clamp(0, 1)
-            for end in (low, high)
-        )
+        low, high = box(search.originals, self.epsilon)
+        if self.quantize:
+            low, high = (round_within_box(x, search.originals, self.epsilon) for x in (low, high))
         lead = torch.full_like(search.labels, -torch.inf, dtype=torch.float32)
         state = _State(**vars(search), low=low, high=high, lead=lead)
         stripes = target.noise(state)[:, :, :1] > 0

@@ -36,7 +36,9 @@ def tune_epsilon(
     >>> round(float(attack(model, images[:100]).success.mean()), 1)
     0.5
     """
-    return epsilon_for(attack, Sample.read(model, images, labels), success)
+    sample = Sample.read(model, images, labels)
+    attack.require(sample)
+    return epsilon_for(attack, sample, success)
 
 
 @neutral()
@@ -55,7 +57,7 @@ def epsilon_for(attack: Budgeted, sample: Sample, success: float, most: float = 
     """`most` bounds the budget, as a change of every pixel."""
     if not 0 < success <= 1:
         raise InputError(f"success must be a share in (0, 1], not {success}")
-    attack.require(sample := _correct(sample))
+    sample = _correct(sample)
     guesses, fools = _trial(attack, sample)
     guess = float(guesses.quantile(success))
     epsilon = _bisected(attack, sample, fools, success, guess, most)

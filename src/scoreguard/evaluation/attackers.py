@@ -1,7 +1,8 @@
 """Rates by attacker: who would make an attack, given what they hold."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +24,14 @@ _ATTACKS = {
 _OTHER = "other"
 
 
-def mean_over(table: ScoreTable, hits: Mask, groups: Sequence[Mask]) -> Rate:
+def mean_over(
+    sources: NDArray[np.int64], sides: Collection[Mask], hits: Mask, *groups: Mask
+) -> Rate:
     """The mean over the sides, of each side's mean over the groups of rows."""
-    sides = sides_of(table).values()
     cells = [[cell for rows in groups if (cell := rows & side).any()] for side in sides]
     return mean_rate(
         [hits[cell] for side in cells for cell in side],
-        [table.source[cell] for side in cells for cell in side],
+        [sources[cell] for side in cells for cell in side],
         [1 / len(side) for side in cells for _ in side],
     )
 
@@ -49,14 +51,15 @@ def by_attacker(
         kind = test.provenance.attacks.get(name, {}).get("attack")
         attacks[next((who for who, own in _ATTACKS.items() if kind in own), _OTHER)].append(name)
     flagged = detector.verdict(scores)[1]
+    mean = partial(mean_over, test.source, sides_of(test).values())
     stricter = [flagged_at(detector, scores, fpr) for fpr in (0.01, 0.001)]
 
     def measured(names: list[str]) -> Attacker:
         tried = [test.attack == name for name in names]
         fooled = [rows & test.success for rows in tried]
-        percent, permille = (None if f is None else mean_over(test, f, fooled) for f in stricter)
-        through = mean_over(test, test.success & ~flagged, tried)
-        return Attacker(mean_over(test, flagged, fooled), percent, permille, through, names)
+        percent, permille = (None if f is None else mean(f, *fooled) for f in stricter)
+        through = mean(test.success & ~flagged, *tried)
+        return Attacker(mean(flagged, *fooled), percent, permille, through, names)
 
     found = {who: measured(names) for who, names in attacks.items()}
     rates = {who: each.detection_rate.rate for who, each in found.items()}

@@ -1,6 +1,7 @@
 """Measuring detectors on the test part of a score table."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from scoreguard.detection.methods import BASELINES, Method
 from scoreguard.detection.svm import Tuning
 from scoreguard.evaluation import metrics as m
 from scoreguard.evaluation.attackers import by_attacker, flagged_at, mean_over
-from scoreguard.evaluation.rates import Rate, auroc, rate
+from scoreguard.evaluation.rates import auroc, rate
 from scoreguard.scores.sides import RARE, sides_of, with_rare_classes
 from scoreguard.scores.table import CALIBRATION, FIT, HARMLESS, OWN, TEST, ScoreTable
 
@@ -71,9 +72,7 @@ def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.Meth
     strictly = flagged_at(detector, scores, 0.01)
     thresholds = np.quantile(scores[clean], 1 - _ROC_ALARMS) if clean.any() else np.zeros(0)
     predicted, edges = test.logits[:, 0].argmax(axis=1), np.histogram_bin_edges(scores, 40)
-
-    def caught(hits: NDArray[np.bool_], *chosen: NDArray[np.bool_]) -> Rate:
-        return mean_over(test, hits, chosen)
+    caught = partial(mean_over, test.source, sides.values())
 
     def by_attack(r: NDArray[np.bool_]) -> m.Caught:
         roc = (scores[r, None] > thresholds).mean(axis=0).round(4).tolist() if r.any() else []
