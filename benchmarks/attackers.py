@@ -1,24 +1,94 @@
-"""A default fit against each kind of attacker: python benchmarks/attackers.py [MODEL ...]"""
+"""Attack held-out images once, for every detector to face: python benchmarks/attackers.py MODEL"""
 
 import sys
+from dataclasses import replace
 
 import material
+import torch
+from honest import saved_as
 
-import scoreguard
-from scoreguard.evaluation.metrics import Metrics
-from scoreguard.records import from_json
-from scoreguard.report.wording import summary
+from scoreguard import Classifier, attacks
 
-MODELS = ("resnet20", "resnet56", "resnet18")
+STANDARD = "standard"
+IMAGENET_SURROGATES = {
+    "resnet50": "timm:resnet50.a1_in1k",
+    "vit": "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+}
+# Correctly classified source images for: FGSM, attacks with gradients, attacks with queries.
+SIZES = {"cifar": (600, 200, 100), "imagenet": (300, 120, 60)}
+QUERY_STEPS = 1000
 
-for name in sys.argv[1:] or MODELS[:1]:
-    detector = material.default_fit(name) / "detector.safetensors"
-    result = scoreguard.evaluate(
-        scoreguard.load(detector, material.model_name(name)),
-        material.archive(material.HELD_OUT[:500]),
-        attacks="apgd,momentum:mirror=true,square:steps=500,patch",
-        surrogates=[material.model_name(other) for other in MODELS if other != name],
-        progress=False,
+
+def standard_suite(model, x, y, sizes):
+    one_step, iterative, walks = sizes
+    short_bim = attacks.tune_epsilon(
+        attacks.BIM(steps=20), model, x[:iterative], y[:iterative], success=0.93
     )
-    print(name, *summary(from_json(result, Metrics)), sep="\n", flush=True)
-    material.record(f"attackers-{name}", result)
+    return {
+        "FGSM 50%": (attacks.tune_epsilon(attacks.FGSM(), model, x, y, success=0.5), one_step),
+        "FGSM 8/255": (attacks.FGSM(epsilon=8 / 255), one_step),
+        "BIM": (attacks.BIM(epsilon=short_bim.epsilon), iterative),
+        "PGD 2/255": (attacks.PGD(epsilon=2 / 255), iterative),
+        "PGD 8/255": (attacks.PGD(epsilon=8 / 255), iterative),
+        "CW": (attacks.CarliniWagner(), iterative),
+        "CW 5": (attacks.CarliniWagner(confidence=5), iterative),
+        "Boundary": (attacks.Boundary(steps=QUERY_STEPS), walks),
+    }
+
+
+def plan(name, model, x, y, sizes):
+    """{attacker: {title: (attack, images)}}"""
+    _, iterative, walks = sizes
+    others = {each: material.model_name(each) for each in material.CIFAR_MODELS if each != name}
+    surrogates, levels = (IMAGENET_SURROGATES, (8, 16)) if name == "imagenet" else (others, (4, 8))
+    found = {}
+    for other, path in surrogates.items():
+        diverse = attacks.Transfer(Classifier(path))
+        found[f"transfer from {other}"] = {
+            f"{level}/255, {kind}": (replace(attack, epsilon=level / 255), iterative)
+            for level in levels
+            for kind, attack in {"plain": replace(diverse, diversity=0), "diverse": diverse}.items()
+        }
+    return found | {
+        "input-diverse": {"8/255": (attacks.Momentum(mirror=True), iterative)},
+        "APGD": {
+            f"{loss} {level}/255": (attacks.APGD(epsilon=level / 255, loss=loss), walks)
+            for loss in ("ce", "dlr")
+            for level in (4, 8)
+        },
+        "Square": {"8/255": (attacks.Square(steps=QUERY_STEPS), iterative)},
+        "HopSkipJump": {"": (attacks.HopSkipJump(steps=15), walks)},
+        "patch": {"5%": (attacks.Patch(), iterative)},
+        STANDARD: standard_suite(model, x, y, sizes),
+    }
+
+
+def attacked(name):
+    """{(attacker, title): (successful 8-bit images, their held-out rows, attempts)}"""
+    path = material.WORK / f"attacked-{name}.pt"
+    if path.exists():
+        return torch.load(path)
+    model, sizes = Classifier(material.model_name(name)), SIZES.get(name, SIZES["cifar"])
+    images, labels = material.held_out(name)
+    right = (torch.from_numpy(model(images)).argmax(dim=1) == labels).nonzero()[: sizes[0], 0]
+    x, y, made = images[right], labels[right], {}
+
+    def keep(key, images):
+        fools = torch.from_numpy(model(images)).argmax(dim=1) != y[: len(images)]
+        made[key] = (images[fools] * 255).round().byte(), right[: len(images)][fools], len(images)
+        print(name, *key, f"succeeds on {fools.sum()} of {len(images)}", flush=True)
+
+    for attacker, each in plan(name, model, x, y, sizes).items():
+        for title, (attack, count) in each.items():
+            images = attack(model, x[:count], y[:count], progress=False).images
+            keep((attacker, title), images)
+            if name == "imagenet" and attacker.startswith("transfer"):
+                keep((f"{attacker}, JPEG 85", title), saved_as(images, "JPEG", 85))
+    material.WORK.mkdir(exist_ok=True)
+    torch.save(made, path)
+    return made
+
+
+if __name__ == "__main__":
+    for model_name in sys.argv[1:]:
+        attacked(model_name)

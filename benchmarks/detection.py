@@ -1,106 +1,103 @@
-"""Our detectors and the peers' on the standard suite.
+"""Our detectors and the peers' against each attacker.
 
-python benchmarks/detection.py [--ours | --peers] [MODEL ...]
+python benchmarks/detection.py [--ours] [MODEL ...]
 """
 
 import sys
 import warnings
-from functools import cached_property
 
+import attackers
+import honest
 import material
 import numpy as np
 import torch
-from standard_suite import held_out_rows, suite
 
 import scoreguard
 from scoreguard.attacks.registry import from_settings
 from scoreguard.detection.calibration import p_values
-from scoreguard.evaluation.rates import auroc, mean_rate, rate
-from scoreguard.images import harmless
+from scoreguard.evaluation.rates import mean_rate, rate
 from scoreguard.images.sources import open_training_images
+from scoreguard.report.wording import counted, percent
 from scoreguard.scores.table import ScoreTable
-from scoreguard.views import view_logits
 
-# The default mixture's attacks of each family, and the suite's.
-FAMILIES = [
-    (("fgsm",), ("FGSM 50%", "FGSM 8/255")),
-    (("bim", "pgd"), ("BIM", "PGD 2/255", "PGD 8/255")),
-    (("ddn",), ("CW", "CW 5", "Boundary")),
-]
-HARMLESS_IMAGES = 1000
+FEWEST_SUCCESSES = 50
+"""An attack with fewer is shown, and left out of its attacker's mean."""
 
 
 class Trial:
     """One model's default fit, and the held-out images that every detector is judged on."""
 
     def __init__(self, name):
-        self.name, run = name, material.default_fit(name)
-        self.guard = scoreguard.load(run / "detector.safetensors", material.model_name(name))
-        self.table, self.suite = ScoreTable.read(run / "scores.parquet"), suite(name)
-        clean, _ = material.tensors(name, held_out_rows(name))
-        self.images = {"clean": clean, **{k: v[0] / 255 for k, v in self.suite.items()}}
-        rng = np.random.default_rng(0)
-        for kind in ("noise", "jpeg"):
-            changed = [harmless.change(kind, x, rng) for x in clean[:HARMLESS_IMAGES].numpy()]
-            self.images[kind] = torch.from_numpy(np.stack(changed))
-        self.rows = {}
+        self.name, self.rows = name, {}
+        self.guard, self.table = self.fitted()
+        self.attacked = attackers.attacked(name)
+        self.honest = {"clean": material.held_out(name)[0].mul(255).round().byte()}
+        self.honest |= honest.changed(name)
+        self.images = self.honest | {key: made[0] for key, made in self.attacked.items()}
 
-    @cached_property
-    def logits(self):
-        return {
-            title: view_logits(self.guard.runner, self.guard.transforms, images.numpy())
-            for title, images in self.images.items()
-        }
+    def fitted(self, *options):
+        run = material.default_fit(self.name, *options)
+        guard = scoreguard.load(run / "detector.safetensors", material.model_name(self.name))
+        return guard, ScoreTable.read(run / "scores.parquet")
 
-    def ours(self, table, method="views"):
-        detector = material.detector(table, method)
-        return {k: detector.suspicion(v) for k, v in self.logits.items()}, detector.calibration
+    def each(self, function):
+        return {key: function(images / 255) for key, images in self.images.items() if len(images)}
+
+    def observed(self, guard):
+        return self.each(lambda images: guard.observer.pixels(guard.runner, images.numpy()))
+
+    def ours(self, who, detector, observed):
+        scores = {key: detector.suspicion(*seen) for key, seen in observed.items()}
+        self.judge(who, scores, detector.calibration)
 
     def judge(self, who, scores, calibration):
-        self.report(who, {k: p_values(v, np.sort(calibration)) for k, v in scores.items()}, scores)
+        p = {key: p_values(values, np.sort(calibration)) for key, values in scores.items()}
+        groups = {}
+        for key, (images, _, _) in self.attacked.items():
+            if len(images) >= FEWEST_SUCCESSES:
+                groups.setdefault(key[0], []).append(key)
+        groups |= {": ".join(key): [key] for key in self.attacked if key in p}
+        caught = {title: self._caught(p, keys) for title, keys in groups.items()}
+        alarms = {title: rate(p[title] <= 0.05) for title in self.honest if title in p}
+        self.rows[who] = {"caught": caught, "false alarms": alarms}
+        print(f"\n{self.name}, {who}: caught at 5% and 1% false alarms; fools and passes")
+        for title, row in caught.items():
+            cells = counted(row["5%"], 1), percent(row["1%"], 1), f"{row['through']:.1%}"
+            print(f"  {title:52}", *(cell.rjust(16) for cell in cells))
+        print("  False alarms:", ", ".join(f"{k} {counted(v, 1)}" for k, v in alarms.items()))
 
-    def report(self, who, p, scores=None):
-        sources = [positions.numpy() for _, positions, _ in self.suite.values()]
-        row = self.rows[who] = {
-            "mean": mean_rate([p[title] <= 0.05 for title in self.suite], sources),
-            "mean at 1%": mean_rate([p[title] <= 0.01 for title in self.suite], sources),
-            "AUROC": scores and np.mean([auroc(scores["clean"], scores[t]) for t in self.suite]),
-            **{title: rate(values <= 0.05) for title, values in p.items()},
-        }
-        cells = [f"{k} {100 * v.rate:.1f}" for k, v in row.items() if k != "AUROC"]
-        spread = f"{100 * row['mean'].low:.1f}-{100 * row['mean'].high:.1f}"
-        print(f"{self.name} {who} ({spread}), AUROC {row['AUROC'] or 0:.3f}:", ", ".join(cells))
+    def _caught(self, p, keys):
+        sources = [self.attacked[key][1].numpy() for key in keys]
+        rates = {f"{f:.0%}": mean_rate([p[k] <= f for k in keys], sources) for f in (0.05, 0.01)}
+        attempts = [self.attacked[key][2] for key in keys]
+        through = np.mean([(p[key] > 0.05).sum() for key in keys] / np.array(attempts))
+        return rates | {"through": float(through), "attempts": sum(attempts)}
 
 
 def our_methods(trial):
-    table = trial.table
-    print(trial.name, "views:", trial.guard.views)
-    trial.judge("views", *trial.ours(table))
+    guard, observed = trial.guard, trial.observed(trial.guard)
+    print(trial.name, "views:", guard.views, "gates:", list(guard.detector.gates))
+    trial.ours("default", guard.detector, observed)
     # Views are chosen greedily, so the first is the one that --views 1 picks.
-    trial.judge("one view", *trial.ours(table.with_views([0])))
+    one = material.detector(trial.table.with_views([0]), networks=guard.detector.networks)
+    trial.ours("one view", one, observed)
     for method in ("paper", "margin"):
-        trial.judge(method, *trial.ours(table, method))
-    unseen = {}
-    for prefixes, titles in FAMILIES:
-        kept = np.array([not attack.startswith(prefixes) for attack in table.attack])
-        scores, calibration = trial.ours(table[kept])
-        unseen |= {title: p_values(scores[title], calibration) for title in titles}
-    trial.report("family left out", unseen)
+        trial.ours(method, material.detector(trial.table, method), observed)
+    plain, _ = trial.fitted("--no-texture")
+    trial.ours("scores alone", plain.detector, trial.observed(plain))
 
 
 def feature_squeezing(trial):
-    images = material.archive(material.FITTING)
-    guard = scoreguard.fit(trial.guard.classifier, images, method="feature-squeezing", audit=False)
+    guard, _ = trial.fitted("--method=feature-squeezing")
     print(trial.name, "squeezers:", guard.views)
-    scores = {title: guard.check(images).score for title, images in trial.images.items()}
-    trial.judge("feature-squeezing", scores, guard.detector.calibration)
+    trial.ours("feature-squeezing", guard.detector, trial.observed(guard))
 
 
 def peers(trial):
     """The same fitting images, attacks and calibration images as ours."""
     import peer_detectors
 
-    table, model = trial.table, material.module(trial.name)
+    table, model = trial.table, material.module(trial.name).to(trial.guard.runner.device)
     images, labels = material.tensors(trial.name, material.FITTING)
     fitting = table[(table.part == "fit") & table.success]
     sources = fitting.source[fitting.is_clean]
@@ -122,17 +119,15 @@ def peers(trial):
         ("Mahalanobis", peer_detectors.mahalanobis(model, x, attacks, *known)),
         ("ART BinaryInputDetector", peer_detectors.binary_input_detector(x, attacks, sources)),
     ]:
-        trial.judge(who, {k: score(v) for k, v in trial.images.items()}, score(calibration))
+        trial.judge(who, trial.each(score), score(calibration))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     names = [word for word in sys.argv[1:] if not word.startswith("--")]
-    for name in names or ("resnet20", "resnet18", "resnet56", "imagenet"):
+    for name in names or (*material.CIFAR_MODELS, "imagenet"):
         trial = Trial(name)
-        if "--peers" not in sys.argv:
-            our_methods(trial)
-        if "--ours" not in sys.argv and name != "imagenet":
-            feature_squeezing(trial)
-            peers(trial)
-        material.record(f"detection-{name}", trial.rows)
+        has_peers = "--ours" not in sys.argv and name != "imagenet"
+        for part in (our_methods, feature_squeezing, peers) if has_peers else (our_methods,):
+            part(trial)
+            material.record(f"detection-{name}", trial.rows)

@@ -10,6 +10,7 @@ from scoreguard.evaluation.metrics import Audit
 from scoreguard.records import from_json
 from scoreguard.report.wording import audit_summary
 from scoreguard.scores.table import ScoreTable
+from scoreguard.views import Observer
 
 IMAGES = 40
 
@@ -18,7 +19,7 @@ def guards(run, model):
     """A guard for each method, from one run's score table."""
     guard = scoreguard.load(run / "detector.safetensors", model)
     table = ScoreTable.read(run / "scores.parquet")
-    plain = replace(guard, transforms=[])
+    plain = replace(guard, observer=Observer())
     return {
         **{m: replace(plain, detector=material.detector(table, m)) for m in ("margin", "paper")},
         "views": guard,

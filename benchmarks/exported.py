@@ -6,10 +6,10 @@ python benchmarks/exported.py [MODEL ...]
 import subprocess
 import sys
 
+import attackers
 import material
 import numpy as np
 import torch
-from standard_suite import held_out_rows, suite
 
 import scoreguard
 
@@ -30,9 +30,9 @@ if not bare.exists():
     subprocess.run([bare / "bin/pip", "install", "-q", "onnxruntime", "numpy"], check=True)
 for name in sys.argv[1:] or ("resnet20", "imagenet"):
     half = 50 if name == "imagenet" else 1000
-    attacked = torch.cat([levels for levels, _, _ in suite(name).values()]) / 255
+    attacked = torch.cat([levels for levels, _, _ in attackers.attacked(name).values()]) / 255
     attacked = attacked[np.random.default_rng(0).permutation(len(attacked))[:half]]
-    images = torch.cat([material.tensors(name, held_out_rows(name)[:half])[0], attacked])
+    images = torch.cat([material.held_out(name)[0][:half], attacked])
     detector, model = material.default_fit(name) / "detector.safetensors", material.model_name(name)
     graph, inputs, outputs = (material.WORK / f for f in ("guard.onnx", "in.npy", "out.npy"))
     cost = material.command("export", detector, "--model", model, "--out", graph, "--overwrite")

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 
 from scoreguard import Classifier, Detector
@@ -20,9 +21,11 @@ from scoreguard.records import to_text
 SHARED = Path(os.environ.get("SCOREGUARD_SHARED", Path(__file__).parents[2] / "shared"))
 WORK = Path(__file__).with_name("work")
 TIMM = "timm:resnet18.a1_in1k"
+CIFAR_MODELS = ("resnet20", "resnet56", "resnet18")
 
 # Defaults were chosen on CIFAR-10 test images 6,900 and up, which no benchmark reads.
 FITTING, HELD_OUT = range(2000), range(2000, 4000)
+NIPS_FITTING, NIPS_HELD_OUT = range(500), range(500, 1000)
 
 sys.dont_write_bytecode = True
 sys.path.append(str(SHARED / "models"))
@@ -44,7 +47,7 @@ def module(name):
 
 
 def image_set(name, rows=None):
-    images = open_images(SHARED / "data" / ("imagenet-1000" if name == "imagenet" else "cifar10"))
+    images = open_images(SHARED / "data" / ("nips2017" if name == "imagenet" else "cifar10"))
     return images if rows is None else images.subset(rows)
 
 
@@ -55,13 +58,19 @@ def tensors(name, rows):
     return torch.from_numpy(batch.pixels), torch.tensor(batch.labels)
 
 
-def detector(table, method="views"):
-    return Detector.from_table(table, method, 0.05, Tuning())
+def held_out(name):
+    return tensors(name, NIPS_HELD_OUT if name == "imagenet" else HELD_OUT)
+
+
+def detector(table, method="views", networks=None):
+    return Detector.from_table(table, method, 0.05, Tuning(), networks)
 
 
 def timed(work):
     start = time.perf_counter()
     result = work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return result, time.perf_counter() - start
 
 
@@ -70,6 +79,7 @@ def record(name, results):
     machine = {
         "cores": os.cpu_count(),
         "machine": platform.machine(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "torch": str(torch.__version__),
     }
     (WORK / f"{name}.json").write_text(to_text({**machine, "results": results}, indent=1))
@@ -101,12 +111,22 @@ def archive(rows):
     return path
 
 
-def default_fit(name):
-    """The folder of `scoreguard fit` with no option. It is run, and timed, once."""
-    out = WORK / f"fit-{name}"
+def fitting_file(name):
+    if name != "imagenet":
+        return archive(FITTING)
+    path = WORK / "nips-fitting.parquet"
+    if not path.exists():
+        WORK.mkdir(exist_ok=True)
+        pq.write_table(pq.read_table(SHARED / "data/nips2017").take(list(NIPS_FITTING)), path)
+    return path
+
+
+def default_fit(name, *options):
+    """The folder of `scoreguard fit` with no other option. It is run, and timed, once."""
+    out = WORK / "".join(["fit-", name, *options])
     if not (out / "detector.safetensors").exists():
-        data = SHARED / "data/imagenet-1000" if name == "imagenet" else archive(FITTING)
-        cost = command("fit", "--model", model_name(name), "--data", data, "--out", out)
-        print(f"{name}: default fit, {cost['seconds']:.0f} s, {cost['megabytes']:.0f} MB")
-        record(f"fit-{name}", cost)
+        given = ["--model", model_name(name), "--data", fitting_file(name), *options]
+        cost = command("fit", *given, "--out", out)
+        print(f"{out.name}: {cost['seconds']:.0f} s, {cost['megabytes']:.0f} MB")
+        record(out.name, cost)
     return out

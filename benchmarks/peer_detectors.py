@@ -16,7 +16,7 @@ from scoreguard.views.library import blur
 
 
 def in_batches(function, images):
-    return torch.cat([function(part) for part in images.split(64)]).numpy()
+    return torch.cat([function(part).cpu() for part in images.split(64)]).numpy()
 
 
 def recall(scores, attacks):
@@ -35,17 +35,19 @@ def _sample(attacks):
 
 def mahalanobis(model, images, attacks, training_images, training_labels):
     """Lee et al. (2018): distances in five hidden layers, joined by logistic regression."""
-    network = model[1]
+    network, device = model[1], next(model.parameters()).device
     stages = ("bn1", "layer1", "layer2", "layer3", "layer4")
     layers = [getattr(network, name) for name in stages if hasattr(network, name)]
 
     def hidden(x):
         found = []
         hooks = [
-            layer.register_forward_hook(lambda _, __, out: found.append(out.relu().mean((2, 3))))
+            layer.register_forward_hook(
+                lambda _, __, out: found.append(out.relu().mean((2, 3)).cpu())
+            )
             for layer in layers
         ]
-        model(x)
+        model(x.to(device))
         for hook in hooks:
             hook.remove()
         return found

@@ -35,8 +35,9 @@ def checking():
         run, model = material.default_fit(name), material.module(name)
         four = scoreguard.load(run / "detector.safetensors", material.model_name(name))
         table = ScoreTable.read(run / "scores.parquet")
-        detector = material.detector(table.with_views([0]))
-        one = replace(four, detector=detector, transforms=four.transforms[:1])
+        detector = material.detector(table.with_views([0]), networks=four.detector.networks)
+        observer = replace(four.observer, views=four.observer.views[:1])
+        one = replace(four, detector=detector, observer=observer)
         for count in counts:
             images, _ = material.tensors(name, range(count))
             sizes, repeats = (4, 16) if name == "imagenet" else (64, 256), 2 if count > 1 else 20

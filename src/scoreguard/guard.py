@@ -1,7 +1,7 @@
 """A detector joined to its classifier, which checks images."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,12 @@ from scoreguard.images.sources import open_everything, open_images
 from scoreguard.models.classifier import Classifier, as_classifier
 from scoreguard.models.context import neutral
 from scoreguard.models.identity import attach
+from scoreguard.models.runner import Runner
 from scoreguard.records import Json
 from scoreguard.scores.table import CALIBRATION, FIT
 from scoreguard.terminal import PassedOver, notify
+from scoreguard.texture.network import gate_networks
+from scoreguard.views import Observer, View
 from scoreguard.views.naming import Views, saved_views
 from scoreguard.views.readings import Checker
 
@@ -46,11 +49,18 @@ class Guard(Checker):
         """Join a detector to `model`, with the saved preprocessing, if it is the right model."""
         classifier, runner = attach(detector.provenance, detector.classes, as_classifier(model))
         transforms = saved_views(detector.provenance, views, runner.frame.shape)
-        return Guard(detector, runner, transforms, classifier)
+        return Guard.of(detector, classifier, runner, transforms)
+
+    @staticmethod
+    def of(
+        detector: Detector, classifier: Classifier, runner: Runner, views: Sequence[View]
+    ) -> "Guard":
+        observer = Observer(views, gate_networks(detector.networks, runner))
+        return Guard(detector, runner, observer, classifier)
 
     @property
     def views(self) -> list[str]:
-        return [view.name for view in self.transforms]
+        return [view.name for view in self.observer.views]
 
     def check(self, images: Any, fpr: float | None = None) -> Verdicts:
         """Judge images in any form that `fit` takes. `fpr` overrides the detector's own.
@@ -111,7 +121,7 @@ class Guard(Checker):
             old, seen={**old.seen, CALIBRATION: survey.digests.tobytes().hex()}
         )
         detector = replace(self.detector, provenance=provenance)
-        detector = detector.calibrated_on(self.logits(survey.images, survey.rows), fpr)
+        detector = detector.calibrated_on(*self.observed(survey.images, survey.rows), fpr)
         return replace(self, detector=detector, metrics=None).knowing_flaws(
             survey.images, survey.rows
         )

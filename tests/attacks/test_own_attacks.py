@@ -30,7 +30,8 @@ class Blend(attacks.Attack):
     towards: tuple = (0.0,)
 
     def start(self, target, search):
-        return search.finished(0.2 * search.originals + 0.8 * torch.tensor(self.towards), 0)
+        images = search.originals
+        return search.finished(0.2 * images + 0.8 * images.new_tensor(self.towards), 0)
 
 
 def test_a_new_attack_is_rounded_and_rechecked(tmp_path):

@@ -34,7 +34,7 @@ def test_decision_values_equal_scikit_learn(C, gamma):
     new = labelled(200, 1)[0]
     # libsvm stops at a tolerance of 1e-3, so rounding may end it on another step.
     np.testing.assert_allclose(
-        detector.suspicion(new[:, None]), reference.decision_function(new), atol=2e-3
+        detector.suspicion(new[:, None], {}), reference.decision_function(new), atol=2e-3
     )
 
 

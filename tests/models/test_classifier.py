@@ -206,7 +206,9 @@ def test_the_fast_path_equals_a_resnet_with_tiny_maps():
     quick = runner(model, images)
     assert quick.is_accelerated
     np.testing.assert_allclose(
-        quick.logits(torch.tensor(images)), material.logits_of(model, images), atol=1e-5
+        quick.logits(torch.tensor(images, device=quick.device)).cpu(),
+        material.logits_of(model, images),
+        atol=1e-5,
     )
 
 

@@ -57,7 +57,7 @@ def test_a_numpy_function_with_channels_last_is_fitted_without_gradients(tmp_pat
 
     np.testing.assert_allclose(Classifier(predict)(IMAGES), LOGITS, atol=1e-4)
     guard = scoreguard.fit(predict, material.digits()[0][:50], views=0, out=tmp_path)
-    assert list(guard.metrics["attacks"]) == ["hsj", "boundary"]
+    assert list(guard.metrics["attacks"]) == ["hsj", "boundary", "square"]
     assert "The model gave no gradients" in (tmp_path / "report.html").read_text()
 
 

@@ -29,7 +29,7 @@ def train(digits, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "network", small)
     monkeypatch.setattr(training, "_NARROW_SHARE", 0.5)
     monkeypatch.setattr(training, "_STEPS_BETWEEN_CHECKPOINTS", 20)
-    step = training._Trainer.step
+    step = training.Trainer.step
 
     def train(name, grow, interrupt_after=STEPS):
         turns = iter(range(interrupt_after))
@@ -39,7 +39,7 @@ def train(digits, tmp_path, monkeypatch):
                 raise KeyboardInterrupt
             step(*given)
 
-        monkeypatch.setattr(training._Trainer, "step", counted)
+        monkeypatch.setattr(training.Trainer, "step", counted)
         settings = {"epochs": EPOCHS, "grow": grow, "seed": 0, "device": torch.device("cpu")}
         training.train("small", open_images(*digits), tmp_path / name, **settings)
         return load_file(tmp_path / name)

@@ -8,19 +8,18 @@ import torch
 import scoreguard
 from scoreguard.attacks import evasion
 from scoreguard.attacks.opponent import Opponent
-from scoreguard.views import view_logits
 
 IMAGES, LABELS = (part[600:] for part in material.digits())
 
 
 @pytest.fixture(scope="module")
 def opponent(guard):
-    return Opponent.of(guard, view_logits(guard.runner, guard.transforms, IMAGES))
+    return Opponent.of(guard, guard.observer.pixels(guard.runner, IMAGES))
 
 
 def test_knowing_the_detector_pays(guard, tmp_path):
     options = {"epsilons": [8 / 255, 96 / 255], "limit": 20, "out": tmp_path}
-    result = scoreguard.audit(guard, IMAGES[:150], LABELS[:150], **options)
+    result = scoreguard.audit(guard, IMAGES[:300], LABELS[:300], **options)
     assert result == json.loads((tmp_path / "audit.json").read_text())
     small, large = ({k: v["rate"] for k, v in b["attackers"].items()} for b in result["budgets"])
     assert small["undefended"] < 0.3
@@ -60,7 +59,7 @@ def test_the_audit_finds_the_closed_form_on_a_linear_model():
 
 
 def test_the_attackers_score_is_the_real_one(guard, opponent, mixed):
-    scores = opponent.detector.score(opponent.logits(torch.tensor(mixed)))
+    scores = opponent.score(opponent.observe(torch.tensor(mixed, device=guard.runner.device))).cpu()
     np.testing.assert_allclose(scores, guard.check(mixed).score, atol=1e-2)
 
 
@@ -74,8 +73,8 @@ def test_each_attack_evades_the_real_check_within_its_budget(guard, opponent, ki
 
 
 def test_the_gradient_free_search_makes_progress(guard, opponent):
-    images, labels = torch.tensor(IMAGES[:16]), torch.tensor(LABELS[:16])
+    images, labels = (torch.tensor(a[:16], device=guard.runner.device) for a in (IMAGES, LABELS))
     search = evasion.RandomSearch(epsilon=0.4, opponent=opponent, steps=100)
-    found = search(guard.classifier, images, labels).images
-    before, after = (opponent.shortfall(opponent.logits(x), labels) for x in (images, found))
+    found = search(guard.classifier, images, labels).images.to(images)
+    before, after = (opponent.shortfall(opponent.observe(x), labels) for x in (images, found))
     assert after.mean() < 0.7 * before.mean()

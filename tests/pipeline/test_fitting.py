@@ -12,7 +12,7 @@ from scoreguard.errors import InputError
 from scoreguard.scores.table import ScoreTable
 
 IMAGES, LABELS = material.digits()
-QUICK = {"attacks": "fgsm", "views": 0, "audit": False}
+QUICK = {"attacks": "fgsm", "views": 0, "texture": False, "audit": False}
 
 
 def table_of(out, *arguments, **options):
@@ -45,7 +45,9 @@ def test_failed_attacks_are_reported_and_left_out_of_fitting(run, guard):
     rows = table.attack == "fgsm-weak"
     reported = json.loads((run / "metrics.json").read_text())["attacks"]["fgsm-weak"]["yield"]
     assert 0.3 < reported["rate"] == table.success[rows].mean() < 0.7
-    refitted = scoreguard.Detector.from_table(table[table.success], "views", 0.05, Tuning())
+    refitted = scoreguard.Detector.from_table(
+        table[table.success], "views", 0.05, Tuning(), guard.detector.networks
+    )
     np.testing.assert_allclose(refitted.calibration, guard.detector.calibration, atol=1e-4)
 
 
@@ -151,7 +153,7 @@ def test_views_and_attacks_are_named_as_on_the_command_line():
     options = {"views": "mirror", "attacks": "default,cw,bim", "audit": False}
     metrics = scoreguard.fit(material.network(), IMAGES[:60], **options).metrics
     assert metrics["views"] == ["mirror"]
-    assert list(metrics["attacks"])[-3:] == ["ddn-confident", "cw", "bim #10"]
+    assert list(metrics["attacks"])[-3:] == ["patch", "cw", "bim #13"]
 
 
 def test_own_attacks_without_originals_count_by_their_labels_or_are_called_unknown(guard, tmp_path):

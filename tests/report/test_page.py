@@ -13,7 +13,9 @@ def test_the_report_leads_with_the_measured_verdict_and_loads_nothing(run):
     )
     headline = re.search("<h1>(.*)</h1>", page)[1]
     caught, alarms = (float(number) / 100 for number in re.findall(r"([\d.]+)%", headline))
-    assert abs(caught - metrics["methods"]["views"]["detection_rate"]["rate"]) <= 0.005
+    attackers = metrics["methods"]["views"]["attackers"].values()
+    rates = [each["detection_rate"]["rate"] for each in attackers]
+    assert abs(caught - min(rate for rate in rates if rate is not None)) <= 0.005
     assert abs(alarms - metrics["methods"]["views"]["false_alarm_rate"]["rate"]) <= 0.0005
     addresses = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert len(addresses) == 4 + 3 * len(metrics["attacks"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
 
-from scoreguard.views import LIBRARY, View, logits_under
+from scoreguard.views import LIBRARY, Observer, View
 
 RNG = np.random.default_rng(0)
 PICTURE = RNG.integers(256, size=(32, 48)) / 255
@@ -82,7 +82,7 @@ def test_non_local_means_equals_its_definition():
 def test_each_image_keeps_its_own_views_in_one_batch():
     calls, images = [], torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1, 1)
     views = [View("double", lambda x: 2 * x), View("invert", lambda x: 1 - x)]
-    logits = logits_under(views, lambda x: calls.append(len(x)) or x.flatten(1), images)
+    logits, _ = Observer(views)(lambda x: calls.append(len(x)) or x.flatten(1), images)
     assert calls == [9]
     np.testing.assert_allclose(
         logits[..., 0], [[0.1, 0.2, 0.9], [0.2, 0.4, 0.8], [0.3, 0.6, 0.7]], atol=1e-6

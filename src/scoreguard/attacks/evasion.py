@@ -14,6 +14,7 @@ from scoreguard.attacks.base import Attack, FixedBudgetAttack
 from scoreguard.attacks.geometry import each, length, round_within_ball, round_within_box, unit
 from scoreguard.attacks.opponent import Opponent
 from scoreguard.attacks.target import Search, Target
+from scoreguard.views import Observed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +31,8 @@ class _Descent(_Evasion):
     pace = 0.15
 
     @abstractmethod
-    def direction(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits under the views, and where to move."""
+    def direction(self, images: Tensor, labels: Tensor) -> tuple[Observed, Tensor]:
+        """What the detector reads of the images, and where to move."""
 
     def start(self, target: Target, search: Search) -> Search:
         originals, epsilon = search.originals, self.epsilon
@@ -44,8 +45,8 @@ class _Descent(_Evasion):
         rows = torch.arange(len(originals), device=originals.device)
         for step in range(self.steps):
             images = round_within_box(latent[rows], originals[rows], epsilon)
-            logits, move = self.direction(images, search.labels[rows])
-            shortfall = self.opponent.shortfall(logits, search.labels[rows])
+            seen, move = self.direction(images, search.labels[rows])
+            shortfall = self.opponent.shortfall(seen, search.labels[rows])
             better = shortfall < least[rows]
             best[rows[better]], least[rows[better]] = images[better], shortfall[better]
             momentum[rows] = 0.6 * momentum[rows] + unit(move)
@@ -67,7 +68,7 @@ class LogitMatching(_Descent):
 
     name, pace = "logit_matching", 0.5
 
-    def direction(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def direction(self, images: Tensor, labels: Tensor) -> tuple[Observed, Tensor]:
         return self.opponent.descent(images, lambda z: self.opponent.decoy_distance(z, labels))
 
 
@@ -80,7 +81,7 @@ class Selective(_Descent):
 
     name = "selective"
 
-    def direction(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def direction(self, images: Tensor, labels: Tensor) -> tuple[Observed, Tensor]:
         return self.opponent.descent(images, lambda z: self.opponent.unmet(z, labels))
 
 
@@ -89,13 +90,13 @@ class Orthogonal(_Descent):
 
     name = "orthogonal"
 
-    def direction(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def direction(self, images: Tensor, labels: Tensor) -> tuple[Observed, Tensor]:
         target = self.opponent.target
-        logits, hiding = self.opponent.descent(images, self.opponent.detector.score)
+        seen, hiding = self.opponent.descent(images, self.opponent.score)
         _, misleading = target.ascent(images, labels)
-        misled = each(target.misled(logits[:, 0], labels))
+        misled = each(target.misled(seen.logits[:, 0], labels))
         wanted, other = hiding.where(misled, misleading), unit(misleading.where(misled, hiding))
-        return logits, wanted - other * each((wanted * other).flatten(1).sum(dim=1))
+        return seen, wanted - other * each((wanted * other).flatten(1).sum(dim=1))
 
 
 class RandomSearch(_Evasion):
@@ -110,7 +111,7 @@ class RandomSearch(_Evasion):
     def start(self, target: Target, search: Search) -> Search:
         generator, opponent = torch.Generator().manual_seed(self.seed), self.opponent
         count, channels, height, width = search.originals.shape
-        best, least = search.best, opponent.shortfall(opponent.logits(search.best), search.labels)
+        best, least = search.best, opponent.shortfall(opponent.observe(search.best), search.labels)
         for step in range(self.steps):
             side = max(1, round(min(height, width) * 0.25 * (1 - step / self.steps)))
             top, left = (
@@ -120,7 +121,7 @@ class RandomSearch(_Evasion):
             trial = best.clone()
             trial[..., top : top + side, left : left + side] += 2 * self.epsilon * signs
             trial = round_within_box(trial, search.originals, self.epsilon)
-            shortfall = opponent.shortfall(opponent.logits(trial), search.labels)
+            shortfall = opponent.shortfall(opponent.observe(trial), search.labels)
             best, least = trial.where(each(shortfall < least), best), least.minimum(shortfall)
         return search.finished(best, self.steps)
 
@@ -141,8 +142,8 @@ class Shrink(Attack):
         for step in range(self.steps):
             annealing = (1 + math.cos(math.pi * step / self.steps)) / 2
             images = round_within_ball(originals + each(radius) * unit(change), originals, radius)
-            logits, move = opponent.descent(images, lambda z: opponent.unmet(z, labels))
-            evades = opponent.shortfall(logits, labels) == 0
+            seen, move = opponent.descent(images, lambda z: opponent.unmet(z, labels))
+            evades = opponent.shortfall(seen, labels) == 0
             closer = evades & (length(images - originals) < length(best - originals))
             best = images.where(each(closer), best)
             momentum = 0.6 * momentum + 0.4 * unit(move)

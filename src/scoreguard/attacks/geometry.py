@@ -45,14 +45,19 @@ def squares(places: Tensor, side: Tensor, height: int, width: int) -> Tensor:
 
 
 def rounded(images: Tensor) -> Tensor:
-    return (images.clamp(0, 1) * LEVELS).round() / LEVELS
+    return _scaled((images.clamp(0, 1) * LEVELS).round())
+
+
+def _scaled(levels: Tensor) -> Tensor:
+    """CUDA divides by a plain number through its reciprocal, one bit off what a decoder gives."""
+    return levels / levels.new_full((), LEVELS)
 
 
 def round_within_box(images: Tensor, originals: Tensor, epsilon: float) -> Tensor:
     """The nearest 8-bit images with no pixel further than `epsilon` from the original."""
     low = ((originals - epsilon) * LEVELS - 1e-3).ceil()
     high = ((originals + epsilon) * LEVELS + 1e-3).floor()
-    return (images * LEVELS).round().clamp(low, high).clamp(0, LEVELS) / LEVELS
+    return _scaled((images * LEVELS).round().clamp(low, high).clamp(0, LEVELS))
 
 
 def round_within_ball(images: Tensor, originals: Tensor, radius: Tensor | float) -> Tensor:

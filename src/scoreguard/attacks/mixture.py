@@ -10,9 +10,12 @@ from scoreguard.attacks.boundary import Boundary
 from scoreguard.attacks.ddn import DDN
 from scoreguard.attacks.fgsm import FGSM
 from scoreguard.attacks.hop_skip_jump import HopSkipJump
+from scoreguard.attacks.momentum import Momentum
+from scoreguard.attacks.patch import Patch
 from scoreguard.attacks.projected import BIM, PGD
 from scoreguard.attacks.registry import Attacks, Recipe, Wanted, named_apart, read_attacks
 from scoreguard.attacks.sample import Sample
+from scoreguard.attacks.square import Square
 from scoreguard.attacks.transfer import Transfer, surrogates_of
 from scoreguard.attacks.tuning import Budgeted, epsilon_for, settings_for
 from scoreguard.errors import ModelError
@@ -20,6 +23,7 @@ from scoreguard.models.surrogate import as_classifiers
 
 _IMPERCEPTIBLE = 8
 """In levels of each pixel."""
+_QUERIES = 60
 
 
 def wanted_attacks(attacks: Attacks | None, adversarial: Any, surrogates: Any, seed: int) -> Wanted:
@@ -85,6 +89,7 @@ def default_mixture(sample: Sample, seed: int, is_lopsided: bool) -> list[Recipe
         return [
             Recipe("hsj", HopSkipJump(steps=10, seed=seed), 0.2),
             Recipe("boundary", Boundary(steps=500, seed=seed), 0.2),
+            Recipe("square", Square(steps=_QUERIES, seed=seed), 0.2),
         ]
     weak = _bounded(FGSM(seed=seed), sample, 0.5, is_lopsided)
     if is_lopsided:
@@ -95,6 +100,7 @@ def default_mixture(sample: Sample, seed: int, is_lopsided: bool) -> list[Recipe
     bim = _bounded(BIM(steps=10, relative_step=0.3, seed=seed), sample, 0.95, is_lopsided)
     top = sample.logits.topk(2).values
     confidence = float(f"{(top[:, 0] - top[:, 1]).median() / 2:.3g}")
+    short, long = sorted(sample.images.shape[2:])
     return [
         Recipe("fgsm-weak", weak, 0.8),
         Recipe("fgsm-middle", replace(weak, epsilon=middle / 255), 0.3),
@@ -104,4 +110,7 @@ def default_mixture(sample: Sample, seed: int, is_lopsided: bool) -> list[Recipe
         Recipe("pgd-strong", PGD(epsilon=strong / 255, steps=8, seed=seed), 0.12),
         Recipe("ddn", DDN(steps=12, seed=seed), 0.25),
         Recipe("ddn-confident", DDN(steps=12, confidence=confidence, seed=seed), 0.12),
+        Recipe("momentum", Momentum(epsilon=strong / 255, steps=6, mirror=True, seed=seed), 0.12),
+        Recipe("square", Square(epsilon=strong / 255, steps=_QUERIES, seed=seed), 0.06),
+        Recipe("patch", Patch(area=min(Patch.area, short / long), steps=10, seed=seed), 0.04),
     ]

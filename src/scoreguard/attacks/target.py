@@ -90,7 +90,9 @@ class Target:
     ) -> Tensor:
         """Whether the goal is met by more than another batch size or kernel could undo."""
         high, low = logits.amax(dim=1), logits.amin(dim=1)
-        rounding = 2e-5 * (high - low) + 4 * self.runner.precision * high.abs().maximum(low.abs())
+        # Two classes tie at the boundary, though the sums behind them are as large as ever.
+        spread = (high - low).clamp_min(self.runner.usual_spread * (logits.shape[1] == 2))
+        rounding = 2e-5 * spread + 4 * self.runner.precision * high.abs().maximum(low.abs())
         return margin(logits, goals) > confidence + safety * rounding
 
     def is_adversarial(self, images: Tensor, goals: Tensor, confidence: float = 0) -> Tensor:

@@ -65,10 +65,7 @@ def _rows(detector: "Detector", table: Path) -> Iterator[tuple[list[str], "Verdi
     from scoreguard.scores.user_tables import read_scores
 
     given = read_scores(table)
-    verdicts, names = (
-        detector.judge(*detector.expectation.logits(given)),
-        getattr(given, "names", None),
-    )
+    verdicts, names = detector.check_table(given), getattr(given, "names", None)
     for start in range(0, len(verdicts), _ROWS_AT_ONCE):
         rows = slice(start, min(start + _ROWS_AT_ONCE, len(verdicts)))
         yield names[rows] if names else list(map(str, range(rows.start, rows.stop))), verdicts[rows]

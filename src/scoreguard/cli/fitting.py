@@ -38,6 +38,7 @@ def fit(
     surrogate: o.Surrogates = None,
     scores: o.Scores = None,
     fpr: Annotated[float, Option(help="The share of clean images that may be flagged.")] = 0.05,
+    texture: Annotated[bool, Option(help="Read the pixels too, not class scores alone.")] = True,
     audit: Annotated[bool, Option(help="Put a short audit in the report.")] = True,
     ray: o.Ray = None,
 ) -> None:
@@ -57,7 +58,7 @@ def fit(
         del keywords["use_labels"]
         return print_summary(scoreguard.fit_scores(scores, **keywords)[1], run.out)
     data = o.required(run.data, "--data (or --scores)")
-    on_images["surrogates"] = new.beside(surrogate)
+    on_images |= {"surrogates": new.beside(surrogate), "texture": texture}
     guard = scoreguard.fit(new.described(), data, views=views, audit=audit, **on_images, **keywords)
     return print_summary(guard.metrics, run.out)
 

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from scoreguard.detection.detector import Detector
+from scoreguard.detection.gates import Columns
 from scoreguard.errors import InputError, ModelError
 from scoreguard.guard import Guard
 from scoreguard.images.arrays import RANGE_TOLERANCE
 from scoreguard.scores.kinds import as_output, to_logits
-from scoreguard.views import logits_under
+from scoreguard.texture.network import gate_networks
+from scoreguard.views import Observer
 
 
 class DetectorOutputs(NamedTuple):
@@ -28,16 +30,7 @@ class GuardOutputs(NamedTuple):
     flagged: Tensor
 
 
-class DetectorModule(nn.Module):
-    """From the model's outputs, shaped (N, outputs) or (N, 1 + views, outputs), to verdicts.
-
-    A row that is not finite is flagged, with NaN for its score and p-value.
-
-    >>> score, p_value, flagged = deploy.DetectorModule(detector)(torch.tensor(attacked_scores))
-    >>> flagged.shape
-    torch.Size([400])
-    """
-
+class _Decision(nn.Module):
     def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
@@ -46,7 +39,7 @@ class DetectorModule(nn.Module):
             lambda array: self.register_buffer(f"array{len(self._buffers)}", torch.tensor(array))
         )
 
-    def forward(self, outputs: Tensor) -> DetectorOutputs:
+    def decide(self, outputs: Tensor, gates: Columns) -> DetectorOutputs:
         outputs = outputs[:, None] if outputs.ndim == 2 else outputs
         wanted = (self.detector.passes, self.detector.outputs)
         if outputs.shape[1:] != wanted:
@@ -59,9 +52,28 @@ class DetectorModule(nn.Module):
         outputs = outputs.to(detector.calibration.device, torch.float32)
         # The features run in float32, since onnxruntime lacks some of them in float64.
         detector = replace(detector, features=detector.converted(Tensor.float).features)
-        score = detector.score(to_logits(outputs, detector.provenance.output))
+        gates = {name: scores.to(outputs.device) for name, scores in gates.items()}
+        score = detector.score(to_logits(outputs, detector.provenance.output), gates)
         p_value, flagged = detector.verdict(score)
         return DetectorOutputs(score.float(), p_value.float(), flagged)
+
+
+class DetectorModule(_Decision):
+    """From the model's outputs, shaped (N, outputs) or (N, 1 + views, outputs), to verdicts.
+
+    A row that is not finite is flagged, with NaN for its score and p-value. Gates that read the
+    pixels are left out.
+
+    >>> score, p_value, flagged = deploy.DetectorModule(detector)(torch.tensor(attacked_scores))
+    >>> flagged.shape
+    torch.Size([400])
+    """
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__(detector.on_scores_alone())
+
+    def forward(self, outputs: Tensor) -> DetectorOutputs:
+        return DetectorOutputs(*(each.to(outputs.device) for each in self.decide(outputs, {})))
 
 
 class GuardModule(nn.Module):
@@ -84,11 +96,13 @@ class GuardModule(nn.Module):
                 "or export a detector without views (fit --views 0) on its own"
             )
         self.classifier = classifier
-        self.decision = DetectorModule(guard.detector)
+        self.decision = _Decision(guard.detector)
         if guard.runner.device.type != "mps":  # It has no float64.
             self.decision.to(guard.runner.device)
-        self.views, self.shape = guard.transforms, guard.runner.frame.shape
+        self.networks = nn.ModuleDict(gate_networks(guard.detector.networks, guard.runner))
+        self.views, self.shape = guard.observer.views, guard.runner.frame.shape
         self.output = guard.runner.output
+        self.register_buffer("place", torch.zeros(0, device=guard.runner.device), persistent=False)
         self.train(False)
 
     def train(self, mode: bool = True) -> "GuardModule":
@@ -102,10 +116,13 @@ class GuardModule(nn.Module):
                 f"images must be floats shaped (N, {str(self.shape)[1:]}, "
                 f"not {images.dtype} shaped {tuple(images.shape)}"
             )
+        origin, images = images.device, images.to(self.get_buffer("place").device)
         in_range = (images >= -RANGE_TOLERANCE) & (images <= 1 + RANGE_TOLERANCE)
         usable = in_range.flatten(1).all(dim=1)
         with torch.autocast(images.device.type, enabled=False):
-            outputs = logits_under(self.views, self.classifier, images.float().where(in_range, 0))
+            observer = Observer(self.views, dict(self.networks.items()))
+            outputs, gates = observer(self.classifier, images.float().where(in_range, 0))
             outputs = outputs.where(usable[:, None, None], torch.nan)
             logits = as_output(to_logits(outputs[:, 0], self.output), outputs.shape[2])
-            return GuardOutputs(logits, *self.decision(outputs))
+            verdicts = self.decision.decide(outputs, gates)
+        return GuardOutputs(*(each.to(origin) for each in (logits, *verdicts)))

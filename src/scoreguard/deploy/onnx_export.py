@@ -54,7 +54,8 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
     elif source.passes > 1:
         raise InputError("this detector uses views, which need the model; give it with --model")
     else:
-        detector, examples = source, _example_outputs(source)
+        detector = source = source.on_scores_alone()
+        examples = _example_outputs(source)
         graph = _convert(DetectorModule(source).eval(), examples, "logits", DetectorOutputs._fields)
     session = runtime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     broken = examples[:3].copy()

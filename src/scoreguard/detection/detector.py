@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from scoreguard.detection import storage
 from scoreguard.detection.calibration import is_flagged, p_values, require_enough
+from scoreguard.detection.gates import SCORES, Columns, Gate, joined, validated_gates
 from scoreguard.detection.methods import METHODS, Method, method_for
 from scoreguard.detection.methods.base import Fitted
 from scoreguard.detection.search import in_parallel
@@ -26,7 +27,8 @@ from scoreguard.scores.pairing import combine
 from scoreguard.scores.provenance import Provenance
 from scoreguard.scores.sides import with_rare_classes
 from scoreguard.scores.table import CALIBRATION, FIT, ScoreTable
-from scoreguard.scores.user_tables import open_scores
+from scoreguard.scores.user_tables import UserTable, open_scores
+from scoreguard.terminal import notify
 
 _LARGEST_LOGIT = 1e15
 """Beyond this, squared distances lose every digit and could come out as anything."""
@@ -56,6 +58,8 @@ class Detector:
     provenance: Provenance
     flawed: Mapping[str, Array] = field(default_factory=dict)
     """As `calibration`, for the same images read with each flaw, such as sideways."""
+    gates: Mapping[str, Gate] = field(default_factory=dict)
+    """The tests that its score joins. Empty where the class scores are the only one."""
 
     def __repr__(self) -> str:
         views = self.passes - 1
@@ -86,18 +90,34 @@ class Detector:
 
     @staticmethod
     def from_table(
-        table: ScoreTable, method: str | Method, fpr: float, tuning: Tuning
+        table: ScoreTable,
+        method: str | Method,
+        fpr: float,
+        tuning: Tuning,
+        networks: Mapping[str, Mapping[str, Array]] | None = None,
     ) -> "Detector":
-        """Fit on the table's fitting part, and calibrate on its calibration part."""
+        """Fit on the table's fitting part, and calibrate on its calibration part.
+
+        `networks` holds the weights behind the table's gate columns, which are otherwise unused.
+        """
         method, table = method_for(method), with_rare_classes(table)
         table = table if method.views else table.with_views([])
-        features, rule = method.train(table[table.part == FIT], tuning)
+        features, rule = method.train(fitting := table[table.part == FIT], tuning)
+        gates = {}
+        if networks and method.takes_gates:
+            found = Tuning(tuning.seed, getattr(rule, "C", None), getattr(rule, "gamma", None))
+            gates = validated_gates(fitting, method, found, networks)
         _, passes, classes = table.logits.shape
-        provenance = structs.replace(table.provenance, outputs=table.provenance.outputs or classes)
-        fitted = Detector(
-            method.name, fpr, classes, passes, features, rule, np.zeros(0), provenance
+        provenance = structs.replace(
+            table.provenance,
+            outputs=table.provenance.outputs or classes,
+            gates=table.provenance.gates if gates else {},
         )
-        return fitted.calibrated_on(table.logits[(table.part == CALIBRATION) & table.is_clean], fpr)
+        fitted = Detector(
+            method.name, fpr, classes, passes, features, rule, np.zeros(0), provenance, gates=gates
+        )
+        clean = table[(table.part == CALIBRATION) & table.is_clean]
+        return fitted.calibrated_on(clean.logits, clean.gates, fpr)
 
     def check(self, scores: Any, fpr: float | None = None) -> Verdicts:
         """Judge the model's scores, or a file of them. `fpr` overrides the detector's own.
@@ -105,8 +125,12 @@ class Detector:
         >>> bool(detector.check(attacked_scores).flagged.mean() > 0.9)
         True
         """
-        logits, errors = self.expectation.logits(open_scores(scores, self.outputs))
-        return self.with_fpr(fpr).judge(logits, errors)
+        return self.with_fpr(fpr).check_table(open_scores(scores, self.outputs))
+
+    def check_table(self, given: UserTable | ScoreTable) -> Verdicts:
+        logits, errors = self.expectation.logits(given)
+        detector, columns = self._for(given)
+        return detector.judge(logits, columns, errors)
 
     def calibrate(self, clean_scores: Any, fpr: float | None = None) -> "Detector":
         """The same detector, with its threshold set on fresh scores. Only clean rows are used.
@@ -115,7 +139,27 @@ class Detector:
         0.01
         """
         given = open_scores(clean_scores, labelled=True)
-        return self.calibrated_on(self.expectation.clean_logits(given), fpr)
+        logits, (detector, columns) = self.expectation.logits(given)[0], self._for(given)
+        rows = self.expectation.calibrating(given, logits)
+        return detector.calibrated_on(logits[rows], {k: v[rows] for k, v in columns.items()}, fpr)
+
+    def on_scores_alone(self) -> "Detector":
+        """The detector less the gates that read pixels, with the same false-alarm rate."""
+        if not self.gates:
+            return self
+        notify(
+            f"The {' and '.join(self.provenance.gates)} gate needs the images, and is left out. "
+            "Class scores alone miss most attacks that are transferred from a similar model."
+        )
+        provenance = structs.replace(self.provenance, gates={})
+        calibration = self.gates[SCORES].calibration
+        return replace(self, calibration=calibration, provenance=provenance, flawed={}, gates={})
+
+    def _for(self, given: UserTable | ScoreTable) -> tuple["Detector", Columns]:
+        """A table serves all gates only if the detector's own networks made its columns."""
+        if isinstance(given, ScoreTable) and given.provenance.gates == self.provenance.gates:
+            return self, given.gates
+        return self.on_scores_alone(), {}
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the detector atomically. A file is replaced only with `overwrite`.
@@ -125,6 +169,9 @@ class Detector:
         refuse_existing(path, overwrite=overwrite)
         header = storage.Header(self.method, self.fpr, self.classes, self.passes, self.provenance)
         parts = {"features": vars(self.features), "rule": vars(self.rule), "flawed": self.flawed}
+        for name, gate in self.gates.items():
+            parts[f"gates.{name}"] = {k: v for k, v in vars(gate).items() if k != "network"}
+            parts[f"networks.{name}"] = gate.network
         arrays = {f"{name}.{k}": v for name, part in parts.items() for k, v in part.items()}
         storage.write(path, header, {**arrays, "calibration": self.calibration})
 
@@ -146,10 +193,15 @@ class Detector:
             method = METHODS[header.method]
             fitted = method.features(**part("features.")), method.rule(**part("rule."))
             facts = header.method, header.fpr, header.classes, header.passes
+            gates = {
+                name: Gate(**part(f"gates.{name}."), network=part(f"networks.{name}."))
+                for name in ((SCORES, *header.info.gates) if header.info.gates else ())
+            }
             detector = Detector(
-                *facts, *fitted, arrays["calibration"], header.info, part("flawed.")
+                *facts, *fitted, arrays["calibration"], header.info, part("flawed."), gates
             )
-            detector.with_fpr(header.fpr).judge(np.zeros((1, header.passes, header.classes)))
+            logits = np.zeros((1, header.passes, header.classes))
+            detector.with_fpr(header.fpr).judge(logits, dict.fromkeys(gates, np.zeros(1)))
         except (KeyError, TypeError, ValueError, IndexError, MemoryError) as error:
             raise DetectorFileError(
                 f"{path} is not a usable detector ({describe(error)})"
@@ -161,6 +213,10 @@ class Detector:
         return self.provenance.outputs or self.classes
 
     @property
+    def networks(self) -> dict[str, Mapping[str, Array]]:
+        return {name: self.gates[name].network for name in self.provenance.gates}
+
+    @property
     def expectation(self) -> Expectation:
         return Expectation(self.provenance, self.passes, self.classes, METHODS[self.method].is_raw)
 
@@ -169,11 +225,15 @@ class Detector:
         """The largest suspicion that is not flagged."""
         return float(self.calibration[~self.verdict(self.calibration)[1]][-1])
 
-    def score(self, logits: Array) -> Array:
-        """The suspicion of logits shaped (N, passes, classes); NaN where they cannot be judged.
+    def score(self, logits: Array, columns: Columns) -> Array:
+        """The suspicion of logits shaped (N, passes, classes), and of what the gates that read
+        pixels gave; NaN where it cannot be judged.
 
         This and `verdict` are the one rule for NumPy, PyTorch and ONNX.
         """
+        return joined(self.gates, {**columns, SCORES: self._own_score(logits)})
+
+    def _own_score(self, logits: Array) -> Array:
         xp = array_namespace(logits)
         score = self.rule(xp.astype(self.features(logits), self.calibration.dtype))
         is_sane = xp.all(
@@ -186,26 +246,32 @@ class Detector:
         p_value = p_values(score, self.calibration)
         return p_value, is_flagged(p_value, self.fpr)
 
-    def suspicion(self, logits: NDArray[Any]) -> NDArray[np.float64]:
+    def suspicion(self, logits: NDArray[Any], columns: Columns) -> NDArray[np.float64]:
         """`score` for any number of NumPy rows."""
+        return joined(self.gates, self.gate_scores(logits, columns))
+
+    def gate_scores(self, logits: NDArray[Any], columns: Columns) -> Columns:
+        """`columns`, with the rule's own score of the logits beside them."""
 
         def thread(start: int) -> NDArray[np.float64]:
             with np.errstate(all="ignore"):
                 return in_blocks(
-                    self.score, logits[start : start + _ROWS_PER_THREAD, : self.passes]
+                    self._own_score, logits[start : start + _ROWS_PER_THREAD, : self.passes]
                 )
 
-        return np.concatenate(in_parallel(thread, range(0, max(len(logits), 1), _ROWS_PER_THREAD)))
+        starts = range(0, max(len(logits), 1), _ROWS_PER_THREAD)
+        return {**columns, SCORES: np.concatenate(in_parallel(thread, starts))}
 
     def judge(
         self,
         logits: NDArray[Any],
+        columns: Columns,
         errors: Mapping[int, str] | None = None,
         at_least: NDArray[np.float64] | float = -np.inf,
     ) -> Verdicts:
         """Verdicts on logits. `errors` holds the reasons for rows that are NaN, where known.
         `at_least` is the suspicion that each row has earned by its file's other readings."""
-        score = np.maximum(self.suspicion(logits), at_least)
+        score = np.maximum(self.suspicion(logits, columns), at_least)
         (p_value, flagged), failed = self.verdict(score), np.isnan(score)
         reasons = np.full(len(score), None, dtype=object)
         for row in np.flatnonzero(failed).tolist():
@@ -229,9 +295,16 @@ class Detector:
         rank = min(round(_FIRST_READING_WEIGHT * readings * share * count), count)
         return float(self.calibration[count - rank]) if rank else score  # NaN sorts last.
 
-    def calibrated_on(self, logits: NDArray[Any], fpr: float | None = None) -> "Detector":
-        scores = self.suspicion(logits)
-        renewed = replace(self, calibration=np.sort(scores[np.isfinite(scores)]))
+    def calibrated_on(
+        self, logits: NDArray[Any], columns: Columns, fpr: float | None = None
+    ) -> "Detector":
+        scores = self.gate_scores(logits, columns)
+        judged = np.isfinite(joint := joined(self.gates, scores))
+        gates = {
+            name: replace(gate, calibration=np.sort(scores[name][judged]))
+            for name, gate in self.gates.items()
+        }
+        renewed = replace(self, calibration=np.sort(joint[judged]), gates=gates)
         return renewed.with_fpr(self.fpr if fpr is None else fpr)
 
     def with_fpr(self, fpr: float | None) -> "Detector":

@@ -15,7 +15,7 @@ from scoreguard.files import PathLike, write_bytes
 from scoreguard.records import from_json, to_text
 from scoreguard.scores.provenance import Provenance
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 2**30
 Arrays = dict[str, NDArray[np.float64]]
 

@@ -13,9 +13,14 @@ from scoreguard.scores.sides import sides_of
 from scoreguard.scores.table import CLEAN, HARMLESS, ScoreTable
 
 # Noise is what looks most like an attack, so it counts most.
-_HONEST_WEIGHTS = {CLEAN: 1.0, f"{HARMLESS}noise": 1.0, f"{HARMLESS}jpeg": 0.5}
+_HONEST_WEIGHTS = {
+    CLEAN: 1.0,
+    f"{HARMLESS}noise": 1.0,
+    f"{HARMLESS}strong-noise": 0.7,
+    f"{HARMLESS}jpeg": 0.5,
+}
 _OTHER_HARMLESS_WEIGHT = 0.25
-_FEWEST_ROWS = 5
+FEWEST_ROWS = 5
 _MOST_FEATURE_VALUES = 40_000_000
 _SAMPLE_VALUES = 4_000_000
 
@@ -37,9 +42,9 @@ def usable_rows(table: ScoreTable, with_harmless: bool, width: int, seed: int) -
         table.success & table.is_finite & (with_harmless | table.is_clean | table.is_attacked)
     ]
     clean, attacked = int(table.is_clean.sum()), int(table.is_attacked.sum())
-    if min(clean, attacked) < _FEWEST_ROWS:
+    if min(clean, attacked) < FEWEST_ROWS:
         raise InputError(
-            f"fitting needs at least {_FEWEST_ROWS} clean and {_FEWEST_ROWS} successfully attacked "
+            f"fitting needs at least {FEWEST_ROWS} clean and {FEWEST_ROWS} successfully attacked "
             f"images, and has {clean} and {attacked}; use more images or stronger attacks"
         )
     return _thinned(table, min(search.MAX_ROWS, max(_MOST_FEATURE_VALUES // width, 2000)), seed)

@@ -27,7 +27,9 @@ def completed(metrics: Metrics, checker: Checker, scored: Scored) -> Metrics:
         alarms = rate(checker.files(images, rows).flagged)
         own = replace(own, false_alarms_after={**own.false_alarms_after, "readings": alarms})
     facts, methods = _model_facts(checker, scored.survey), {**metrics.methods, metrics.method: own}
-    return replace(metrics, methods=methods, model=facts, notices=scored.notices)
+    return replace(
+        metrics, methods=methods, model=facts, notices=[*scored.notices, *metrics.notices]
+    )
 
 
 def gallery(checker: Checker, scored: Scored) -> list[Example]:

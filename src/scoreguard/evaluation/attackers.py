@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from scoreguard.detection.calibration import clean_images_needed
+from scoreguard.detection.calibration import clean_images_needed, is_flagged, p_values
 from scoreguard.detection.detector import Detector
+from scoreguard.detection.gates import Columns
 from scoreguard.evaluation.metrics import Attacker
 from scoreguard.evaluation.rates import Rate, mean_rate
 from scoreguard.scores.sides import sides_of
@@ -43,7 +44,7 @@ def flagged_at(detector: Detector, scores: NDArray[np.float64], fpr: float) -> M
 
 
 def by_attacker(
-    test: ScoreTable, scores: NDArray[np.float64], detector: Detector
+    test: ScoreTable, scores: NDArray[np.float64], gates: Columns, detector: Detector
 ) -> dict[str, Attacker]:
     """The attacker who is caught least often comes first. `test` holds failed attempts too."""
     attacks = defaultdict(list)
@@ -53,13 +54,18 @@ def by_attacker(
     flagged = detector.verdict(scores)[1]
     mean = partial(mean_over, test.source, sides_of(test).values())
     stricter = [flagged_at(detector, scores, fpr) for fpr in (0.01, 0.001)]
+    alone = {
+        name: is_flagged(p_values(gates[name].astype(float), gate.calibration), detector.fpr)
+        for name, gate in detector.gates.items()
+    }
 
     def measured(names: list[str]) -> Attacker:
         tried = [test.attack == name for name in names]
         fooled = [rows & test.success for rows in tried]
         percent, permille = (None if f is None else mean(f, *fooled) for f in stricter)
         through = mean(test.success & ~flagged, *tried)
-        return Attacker(mean(flagged, *fooled), percent, permille, through, names)
+        each = {name: mean(hits, *fooled) for name, hits in alone.items()}
+        return Attacker(mean(flagged, *fooled), percent, permille, through, names, each)
 
     found = {who: measured(names) for who, names in attacks.items()}
     rates = {who: each.detection_rate.rate for who, each in found.items()}

@@ -22,6 +22,7 @@ from scoreguard.generation.scoring import Scored
 from scoreguard.generation.survey import Survey
 from scoreguard.scores.table import TEST
 from scoreguard.terminal import progress
+from scoreguard.views import Observed
 from scoreguard.views.readings import Checker
 
 UNDEFENDED, UNAWARE, OWN_DETECTOR, FULL = "undefended", "unaware", "own_detector", "full_knowledge"
@@ -144,7 +145,8 @@ def short_audit(checker: Checker, scored: Scored, show: bool) -> Audit | None:
     victims = survey.balanced((scored.parts == TEST) & survey.correct, rare, 0)
     if not (len(victims) and checker.runner.has_gradients):
         return None
-    clean = table.logits[table.is_clean & (table.part == TEST), : checker.detector.passes]
+    rows = table[table.is_clean & (table.part == TEST)]
+    clean = Observed(rows.logits[:, : checker.detector.passes], rows.gates)
     campaign = Campaign(
         checker, {FULL: Opponent.of(checker, clean)}, (2 / 255, 4 / 255, 8 / 255), 15
     )

@@ -1,33 +1,47 @@
 """Measuring detectors on the test part of a score table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
 from scoreguard.detection.detector import Detector
+from scoreguard.detection.gates import SCORES, joined
 from scoreguard.detection.methods import BASELINES, Method
 from scoreguard.detection.svm import Tuning
 from scoreguard.evaluation import metrics as m
 from scoreguard.evaluation.attackers import by_attacker, flagged_at, mean_over
 from scoreguard.evaluation.rates import auroc, rate
+from scoreguard.scores.kinds import Array
 from scoreguard.scores.sides import RARE, sides_of, with_rare_classes
 from scoreguard.scores.table import CALIBRATION, FIT, HARMLESS, OWN, TEST, ScoreTable
+from scoreguard.terminal import notify
 
+_UNUSED = "The {} gate did not improve detection on the validation images, and was left out."
 _ROC_ALARMS = np.geomspace(0.002, 1, 40)
 _STRENGTH_BINS = 8
 
 
 def fit_beside_baselines(
-    table: ScoreTable, method: Method, fpr: float, seed: int
+    table: ScoreTable,
+    method: Method,
+    fpr: float,
+    seed: int,
+    networks: Mapping[str, Mapping[str, Array]] | None = None,
 ) -> tuple[Detector, m.Metrics]:
     """The detector asked for, and its metrics beside those of the baselines."""
     names = dict.fromkeys([*BASELINES, method.name])
-    detectors = {name: Detector.from_table(table, name, fpr, Tuning(seed)) for name in names}
-    return detectors[method.name], measure(table, detectors[method.name], list(detectors.values()))
+    detectors = {
+        name: Detector.from_table(table, name, fpr, Tuning(seed), networks) for name in names
+    }
+    chosen = detectors[method.name]
+    notices = [_UNUSED.format(name) for name in networks or () if name not in chosen.gates]
+    for notice in notices:
+        notify(notice)
+    return chosen, replace(measure(table, chosen, list(detectors.values())), notices=notices)
 
 
 def measure(table: ScoreTable, chosen: Detector, compared: Sequence[Detector] = ()) -> m.Metrics:
@@ -40,6 +54,7 @@ def measure(table: ScoreTable, chosen: Detector, compared: Sequence[Detector] = 
         fpr=chosen.fpr,
         views=chosen.provenance.views,
         passes_per_image=chosen.passes,
+        gates=list(chosen.gates) or [SCORES],
         images={
             FIT: int((table.is_clean & (table.part == FIT)).sum()),
             CALIBRATION: len(chosen.calibration),
@@ -65,7 +80,8 @@ def _attack(table: ScoreTable, name: str) -> m.AttackFacts:
 
 def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.MethodMetrics:
     # A row that cannot be judged is flagged, as it is in `check`.
-    every = np.nan_to_num(detector.suspicion(tried.logits), nan=detector.calibration[-1] + 1)
+    gates = detector.gate_scores(tried.logits, tried.gates)
+    every = np.nan_to_num(joined(detector.gates, gates), nan=detector.calibration[-1] + 1)
     test, scores = tried[tried.success], every[tried.success]
     (_, flagged), clean, attacked = detector.verdict(scores), test.is_clean, test.is_attacked
     rows, sides = {name: test.attack == name for name in attacks}, sides_of(test)
@@ -104,7 +120,7 @@ def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.Meth
         ),
         by_strength=_by_strength(test.l2[attacked], flagged[attacked]),
         sides={name: by_side(side) for name, side in sides.items() if RARE in sides},
-        attackers=by_attacker(tried, every, detector),
+        attackers=by_attacker(tried, every, gates, detector),
     )
 
 

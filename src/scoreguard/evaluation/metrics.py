@@ -41,6 +41,8 @@ class Attacker(Struct, frozen=True):
     gets_through: Rate
     """The share of all attempts that both fool the model and pass."""
     attacks: list[str]
+    gates: dict[str, Rate] = {}
+    """Where there are several, what each would catch alone, with all of the false alarms."""
 
 
 class Side(Struct, frozen=True):
@@ -108,6 +110,7 @@ class Metrics(Struct, frozen=True, omit_defaults=True):
     attacks: dict[str, AttackFacts]
     methods: dict[str, MethodMetrics]
     notices: list[str]
+    gates: list[str] = []
     rare_classes: list[str] = []
     model: ModelFacts | None = None
     audit: Audit | None = None

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 
 from scoreguard.attacks.registry import Recipe
 from scoreguard.attacks.sample import Sample
+from scoreguard.detection.gates import validates
 from scoreguard.generation.own_attacks import OwnAttacks
 from scoreguard.generation.shards import Shard
 from scoreguard.generation.survey import Survey
 from scoreguard.images import harmless
 from scoreguard.scores.sides import RARE
 from scoreguard.scores.table import CALIBRATION, CLEAN, FIT, HARMLESS, OWN, TEST
+from scoreguard.texture.training import MOST_PIXELS
 
 Mask = NDArray[np.bool_]
-_HARMLESS_SHARES = {"noise": 1.0, "jpeg": 0.5, "resize": 0.2}
 _FEWEST_PER_PART = 40
 """Every attack gets this many images of a part, if it has them, whatever its share."""
 _MOST_COPIES = 8
@@ -32,7 +33,8 @@ class Assignment:
     rare: Sequence[int]
     seed: int
     as_in_paper: bool
-    fits_harmless: bool
+    harmless_shares: Mapping[str, float]
+    """The share of the fitting images that get each harmless change."""
 
     def sample(self, part: str, count: int, side: str | None) -> Sample:
         """Up to `count` correctly classified images of one part, from `side` if it has any."""
@@ -41,6 +43,13 @@ class Assignment:
         return self.survey.sample(
             np.sort(np.random.default_rng(self.seed).permutation(rows)[:count])
         )
+
+    def gate_training(self) -> Sample:
+        """The fitting images that may train a gate's network, with rare ones among them."""
+        survey = self.survey
+        usable = (self.parts == FIT) & ~validates(survey.rows)
+        most = max(MOST_PIXELS // math.prod(survey.runner.frame.size), 64)
+        return survey.sample(np.sort(survey.balanced(usable, self.rare, self.seed)[:most]))
 
     def trial(self, most: int) -> NDArray[np.int64]:
         """The fitting images on which views are chosen."""
@@ -61,7 +70,8 @@ class Assignment:
         plain = Shard(CLEAN, None, survey.rows, survey.rows, survey.labels, self.parts, self.seed)
         whole = [(plain, everyone)]
         for kind in () if self.as_in_paper else harmless.KINDS:
-            shares = {FIT: _HARMLESS_SHARES[kind], TEST: 1.0} if self.fits_harmless else {TEST: 1.0}
+            share = self.harmless_shares.get(kind)
+            shares = {FIT: share, TEST: 1.0} if share else {TEST: 1.0}
             whole.append((replace(plain, name=HARMLESS + kind), self._draw(kind, everyone, shares)))
         for recipe in recipes:
             attacked = replace(plain, name=recipe.name, attack=recipe.attack)

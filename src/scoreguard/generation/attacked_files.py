@@ -18,7 +18,7 @@ from scoreguard.generation.survey import Survey
 from scoreguard.images.arrays import from_sequence
 from scoreguard.images.decode import encode
 from scoreguard.terminal import progress, spreadsheet_text
-from scoreguard.views import view_logits
+from scoreguard.views import Observer
 
 MANIFEST = "attacks.csv"
 
@@ -81,7 +81,7 @@ class AttackedFiles:
                 runner.frame.always_resizes
             ):  # The service resamples files, which may undo an attack.
                 pixels = from_sequence(contents).read(range(len(contents)), runner.frame).pixels
-                logits = view_logits(runner, (), pixels)[:, 0]
+                logits = Observer().pixels(runner, pixels).logits[:, 0]
             for i, row in enumerate(survey.rows[chosen].tolist()):
                 label, predicted = int(survey.labels[chosen[i]]), int(logits[i].argmax())
                 success = (

@@ -3,16 +3,19 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 
 from scoreguard.errors import InputError, OutputError
-from scoreguard.files import PARTIAL_SUFFIX, PathLike, refuse_existing, refuse_inputs
+from scoreguard.files import PARTIAL_SUFFIX, PathLike, refuse_existing, refuse_inputs, write_bytes
 from scoreguard.records import to_json, write_json
 from scoreguard.scores.table import ScoreTable
 
@@ -23,6 +26,7 @@ FIT_OUTPUTS = (SCORES, METRICS, REPORT, DETECTOR)
 AUDIT_OUTPUTS = ("audit.json", "audit.html")
 UNFINISHED = ".scoreguard-unfinished"
 _PUBLISHING = "publishing"
+Arrays = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,16 @@ class RunFolder:
         if (value := _read_json(file)) is None:
             write_json(file, value := compute())
         return value
+
+    def trained(self, name: str, train: Callable[[], Arrays]) -> Arrays:
+        """As `remembered`, for a network's weights."""
+        if self.path is None:
+            return train()
+        file = self.path / UNFINISHED / f"{name}.safetensors"
+        with suppress(FileNotFoundError, SafetensorError):
+            return load_file(file)
+        write_bytes(file, save(dict(weights := train())))
+        return weights
 
     def shard(self, key: str) -> ScoreTable | None:
         try:

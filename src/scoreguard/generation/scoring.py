@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from scoreguard import __version__
 from scoreguard.attacks import mixture
 from scoreguard.attacks.registry import Recipe, Wanted, from_settings, named_apart
 from scoreguard.attacks.transfer import surrogates_of
+from scoreguard.detection.gates import TEXTURE
 from scoreguard.detection.methods import Method
 from scoreguard.generation.assignment import Assignment
 from scoreguard.generation.own_attacks import read_own_attacks
@@ -23,13 +24,21 @@ from scoreguard.generation.run_folder import RunFolder
 from scoreguard.generation.settings import Settings
 from scoreguard.generation.shards import Shard, Workers, local_workers
 from scoreguard.generation.survey import Survey
+from scoreguard.models.classifier import Classifier
 from scoreguard.models.identity import describe_model
 from scoreguard.scores.kinds import LOGITS, usual_looks
 from scoreguard.scores.provenance import Provenance
 from scoreguard.scores.sides import COMMON, RARE, rare_classes
 from scoreguard.scores.table import CALIBRATION, FIT, OWN, TEST, ScoreTable
 from scoreguard.terminal import notify, progress
+from scoreguard.texture import training
+from scoreguard.texture.network import Weights, digest
 from scoreguard.views import View
+
+_TEACHER = (
+    "The model gives no gradients, so the texture gate learned from {name}. Transfer from it would "
+    "be caught too easily, and is not measured; name a second surrogate for that."
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,16 @@ class Plan:
     """Attack misclassified images too, count failed attacks, and make no harmless changes."""
     tuning_counts: Sequence[int] | None = None
     """On how many images to tune each attack."""
+    networks: Mapping[str, Weights] = field(default_factory=dict)
+    """The trained networks of the gates to score."""
+    trains_texture: bool = False
+
+    @property
+    def harmless_shares(self) -> dict[str, float]:
+        """Strong noise hides large one-step attacks from the scores, so it is fitted as clean only
+        where the texture gate is there to catch those."""
+        shares = {"noise": 1.0, "jpeg": 0.5, "resize": 0.2} if self.method.learns_harmless else {}
+        return shares | ({"strong-noise": 0.4} if self.trains_texture else {})
 
 
 @dataclass(frozen=True)
@@ -54,6 +73,7 @@ class Scored:
     parts: NDArray[np.str_]
     recipes: Sequence[Recipe]
     views: Sequence[View]
+    networks: Mapping[str, Weights]
     notices: list[str]
 
 
@@ -71,11 +91,15 @@ def generate(
         else read_own_attacks(plan.adversarial, survey, parts, settings)
     )
     notices = [*survey.notices, *(own.notices if own else ())]
+    teacher = None
+    if plan.trains_texture and not survey.runner.has_gradients and len(models) > 1:
+        plan, teacher = _not_measuring(plan, models[1]), models[1]
+        notices.append(_TEACHER.format(name=teacher.name))
     for notice in notices[len(survey.notices) :]:
         notify(notice)
     rare = rare_classes(survey.labels) if plan.rare is None else plan.rare
     assignment = Assignment(
-        survey, parts, own, rare, settings.seed, plan.as_in_paper, plan.method.learns_harmless
+        survey, parts, own, rare, settings.seed, plan.as_in_paper, plan.harmless_shares
     )
     with (
         ray_workers(survey.classifier, survey.runner, settings.ray)
@@ -85,9 +109,17 @@ def generate(
         work = _Work(assignment, plan, folder, workers, settings.progress)
         work.claim()
         recipes = work.recipes()
+        if plan.trains_texture:
+            work = replace(work, plan=replace(plan, networks={TEXTURE: work.texture(teacher)}))
         table, views = work.table(recipes)
     table = replace(table, provenance=_provenance(table, assignment, recipes, views))
-    return Scored(table, survey, parts, recipes, views, notices)
+    return Scored(table, survey, parts, recipes, views, work.plan.networks, notices)
+
+
+def _not_measuring(plan: Plan, surrogate: Classifier) -> Plan:
+    recipes = plan.attacks.recipes
+    kept = [r for r in recipes if r.is_fitted or surrogate not in surrogates_of([r.attack])]
+    return replace(plan, attacks=replace(plan.attacks, recipes=kept))
 
 
 def _provenance(
@@ -101,6 +133,7 @@ def _provenance(
         looks=usual_looks(table.logits[:, 0]) if runner.output == LOGITS else [],
         views=[view.name for view in views],
         own_views={view.name: view.fingerprint(runner.frame.shape) for view in views if view.own},
+        gates=table.provenance.gates,
         attacks={r.name: r.attack.settings() for r in recipes if r.side != RARE},
         rare=list(assignment.rare),
         rare_attacks={r.name: r.attack.settings() for r in recipes if r.side == RARE},
@@ -136,6 +169,10 @@ class _Work:
             "seed": self.assignment.seed,
             "attacks": [self.plan.attacks.has_default, recipes, self.assignment.rare],
             "method": self.plan.method.name,
+            "texture gate": [
+                self.plan.trains_texture,
+                list(map(digest, self.plan.networks.values())),
+            ],
             "views": views
             if isinstance(views, int)
             else [(v.name, v.own and np.round(v.fingerprint(shape), 2)) for v in views],
@@ -148,6 +185,14 @@ class _Work:
             notify("Tuning the attacks to the model.")
         sides = (COMMON, RARE) if self.assignment.rare else (None,)
         return [replace(r, side=side) for side in sides for r in named_apart(self._tuned(side))]
+
+    def texture(self, surrogate: Classifier | None) -> Weights:
+        def train() -> Weights:
+            sample = self.assignment.gate_training()
+            return training.train(sample, surrogate, self.assignment.seed, self.show)
+
+        name = f"{TEXTURE}-{surrogate.weights_digest()[:16]}" if surrogate else TEXTURE
+        return self.folder.trained(name, train)
 
     def table(self, recipes: Sequence[Recipe]) -> tuple[ScoreTable, Sequence[View]]:
         """The table and its views. Only some fitting images are scored under every candidate."""
@@ -200,7 +245,9 @@ class _Work:
 
     def _run(self, title: str, planned: Iterable[Shard], views: Sequence[View]) -> ScoreTable:
         survey, own = self.assignment.survey, self.assignment.own
-        shards = [replace(shard, views=tuple(views)) for shard in planned]
+        shards = [
+            replace(shard, views=tuple(views), networks=self.plan.networks) for shard in planned
+        ]
         tables = {s.key: table for s in shards if (table := self.folder.shard(s.key)) is not None}
         missing = [shard for shard in shards if shard.key not in tables]
         images = {OWN: own.survey.images} if own else {}

@@ -2,9 +2,9 @@
 
 import hashlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,8 +21,10 @@ from scoreguard.images.decode import Pixels
 from scoreguard.models.context import neutral
 from scoreguard.models.runner import Runner
 from scoreguard.records import to_text
+from scoreguard.scores.provenance import Provenance
 from scoreguard.scores.table import FIT, HARMLESS, ScoreTable
-from scoreguard.views import View, view_logits
+from scoreguard.texture.network import Weights, digest, gate_networks
+from scoreguard.views import Observer, View
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Shard:
     parts: NDArray[np.str_]
     seed: int
     views: tuple[View, ...] = ()
+    networks: Mapping[str, Weights] = field(default_factory=dict)
     copy: int = 0
     """Above 0, the images are first shifted and shaded a little, to stand in for further ones."""
 
@@ -48,7 +51,8 @@ class Shard:
 
     @cached_property
     def key(self) -> str:
-        what = self.name, self.attack and self.attack.identity(), [view.name for view in self.views]
+        seen_by = [*(view.name for view in self.views), *map(digest, self.networks.values())]
+        what = self.name, self.attack and self.attack.identity(), seen_by
         text = to_text(
             [what, self.rows, self.sources, self.labels, self.parts, self.seed, self.copy]
         )
@@ -97,8 +101,10 @@ def score_shard(runner: Runner, shard: Shard, pixels: Pixels) -> ScoreTable:
             for image, source, part in zip(pixels, shard.sources, shard.parts, strict=True)
         ]
         images = torch.from_numpy(np.stack(changed))
-    return ScoreTable.of(
-        view_logits(runner, shard.views, images.numpy()),
+    observer = Observer(shard.views, gate_networks(shard.networks, runner))
+    logits, gates = observer.pixels(runner, images.numpy())
+    table = ScoreTable.of(
+        logits,
         shard.sources,
         shard.parts,
         shard.name,
@@ -106,4 +112,6 @@ def score_shard(runner: Runner, shard: Shard, pixels: Pixels) -> ScoreTable:
         label=shard.labels,
         l2=length(images - originals).numpy(),
         linf=length(images - originals, torch.inf).numpy(),
-    )[kept.numpy()]
+    )
+    provenance = Provenance(gates={name: digest(each) for name, each in shard.networks.items()})
+    return replace(table, gates=gates, provenance=provenance)[kept.numpy()]

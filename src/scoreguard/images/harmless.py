@@ -5,19 +5,22 @@ from PIL import Image
 
 from scoreguard.images.decode import Frame, Pixels, decode, encode, to_pillow
 
-KINDS = ("noise", "jpeg", "resize")
+KINDS = ("noise", "strong-noise", "jpeg", "resize")
 DESCRIPTIONS = {
     "noise": "Gaussian noise with a standard deviation of 4/255",
+    "strong-noise": "The same at 8/255",
     "jpeg": "JPEG at quality 75",
     "resize": "Shrunk to 75% and enlarged again",
     "readings": "Files that services read in several ways, under all of them",
 }
+_NOISES = {"noise": (2, 4, 5.5), "strong-noise": (5.5, 8, 16)}
 
 
 def change(kind: str, image: Pixels, rng: np.random.Generator, *, varied: bool = False) -> Pixels:
     """Apply one of `KINDS` as `DESCRIPTIONS` states it or, if `varied`, at a random strength."""
-    if kind == "noise":
-        deviation = rng.uniform(2, 5.5) if varied else 4
+    if kind in _NOISES:
+        low, usual, high = _NOISES[kind]
+        deviation = rng.uniform(low, high) if varied else usual
         noisy = image * 255 + rng.normal(0, deviation, image.shape)
         return np.rint(noisy).clip(0, 255).astype(np.float32) / np.float32(255)
     channels, height, width = image.shape

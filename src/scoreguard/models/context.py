@@ -41,6 +41,11 @@ def neutral() -> Iterator[None]:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
         _use_whole_float32(stack)
+        if torch.cuda.is_available():  # So that a seed gives one result, and a run can resume.
+            for flag, value in (("deterministic", True), ("benchmark", False)):
+                cudnn = torch.backends.cudnn
+                stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+                setattr(cudnn, flag, value)
         yield
 
 

@@ -59,6 +59,7 @@ class Runner:
         logits = to_logits(self._raw, self.output)
         self.outputs: int = self._raw.shape[1]
         self.classes: int = logits.shape[1]
+        self.usual_spread = float((logits.amax(dim=1) - logits.amin(dim=1)).nanmedian())
         self.class_names: tuple[str, ...] | None = None
         self.fingerprint: NDArray[np.float32] = logits[:PROBES].cpu().numpy()
         self.turn: AbstractContextManager[Any] = nullcontext()

@@ -1,9 +1,6 @@
-"""A short, resumable training recipe for the paper's networks.
+"""A resumable training recipe for the paper's networks, far shorter than its 100 epochs of SGD."""
 
-Convolutions take Muon's orthogonalised steps (Jordan et al., 2024), which need far fewer epochs
-than the paper's 100 of plain SGD. Everything else takes Adam's.
-"""
-
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +15,14 @@ from scoreguard.files import atomic, write_bytes
 from scoreguard.images.decode import Frame
 from scoreguard.images.image_set import ImageSet
 from scoreguard.images.labels import class_indices
-from scoreguard.models.fast import has_fast_bfloat16
+from scoreguard.models.trainer import Trainer
 from scoreguard.paper.growth import grown, halved
 from scoreguard.paper.networks import CLASSES, MEAN, STD, network
 from scoreguard.terminal import progress
 
 _BATCH = 125
 _STEPS_BETWEEN_CHECKPOINTS = 100
-_OTHER_RATE, _MOMENTUM, _SMOOTHING = 3e-3, 0.85, 0.1
+_LOSS = partial(F.cross_entropy, label_smoothing=0.1)
 _NARROW_SHARE = 0.97
 _EARLY_SIDES = {"googlenet": ((0.45, 16), (0.7, 24))}
 """Until which share of the steps a network sees images of which side, where that saves time."""
@@ -57,7 +54,8 @@ def train(
         first, state = _stored(checkpoint, plan, device)
         is_narrow = narrow_steps > 0 and first <= narrow_steps
         untrained = halved(network(name)) if is_narrow else network(name)
-        trainer = _Trainer(_started_near_identity(untrained), device, steps)
+        start = partial(Trainer, device=device, steps=steps, rate=3e-3, warm_up=50)
+        trainer = start(_started_near_identity(untrained))
         if state:
             trainer.restore(*state)
         advance(first)
@@ -68,14 +66,14 @@ def train(
             rows = rows[turn * _BATCH : (turn + 1) * _BATCH]
             torch.manual_seed(seed * steps + step)
             if is_narrow and step == narrow_steps:
-                trainer = _Trainer(grown(trainer.network, network(name)), device, steps)
+                trainer = start(grown(trainer.network, network(name)))
             batch = _augmented(pixels[rows], torch.from_numpy((rows + epoch) % 2 == 0))
             side = next((side for share, side in sides if step < share * steps), 32)
             batch = F.interpolate(batch, side, mode="bicubic", antialias=True)
-            trainer.step(batch, labels[rows], min((step + 1) / 50, 1) * (1 - step / steps))
+            trainer.step(step, batch, labels[rows], _LOSS)
             if (step + 1) % _STEPS_BETWEEN_CHECKPOINTS == 0:
-                with atomic(checkpoint) as partial:
-                    torch.save([plan, step + 1, *trainer.state()], partial)
+                with atomic(checkpoint) as file:
+                    torch.save([plan, step + 1, *trainer.state()], file)
             advance(1)
     weights = trainer.network.state_dict()
     write_bytes(path, save({key: value.cpu().contiguous() for key, value in weights.items()}))
@@ -101,59 +99,6 @@ def _started_near_identity(untrained: nn.Module) -> nn.Module:
         if isinstance(layer, nn.Conv2d) and layer.kernel_size == (3, 3):
             nn.init.dirac_(layer.weight.data[: layer.weight.shape[1]])
     return untrained
-
-
-class _Trainer:
-    def __init__(self, untrained: nn.Module, device: torch.device, steps: int) -> None:
-        self.network = untrained.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.device, self.is_rough = device, has_fast_bfloat16(device)
-        # Random steps add up as their root, so filters turn as far in a short run as in a long.
-        self.angle = min(1.6 / steps**0.5, 0.08)
-        self.filters = [p for p in self.network.parameters() if p.ndim == 4]
-        self.momenta = [torch.zeros_like(p) for p in self.filters]
-        others = [p for p in self.network.parameters() if p.ndim != 4]
-        self.adam = torch.optim.Adam([{"params": [p]} for p in others], fused=True)
-
-    def step(self, batch: Tensor, labels: Tensor, pace: float) -> None:
-        inputs = batch.to(self.device, memory_format=torch.channels_last)
-        self.network.zero_grad()
-        with torch.enable_grad():
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_rough):
-                logits = self.network(inputs)
-            labels = labels.to(self.device)
-            F.cross_entropy(logits.float(), labels, label_smoothing=_SMOOTHING).backward()
-        for group in self.adam.param_groups:
-            # A wide layer adds up the steps of all its inputs, so each must be smaller.
-            group["lr"] = pace * _OTHER_RATE * min(1, 256 / group["params"][0][0].numel())
-        self.adam.step()
-        with torch.no_grad():
-            for weight, momentum in zip(self.filters, self.momenta, strict=True):
-                momentum.mul_(_MOMENTUM).add_(weight.grad)
-                move = self._orthogonalised((weight.grad + _MOMENTUM * momentum).flatten(1))
-                # Batch norm ignores a filter's length, so fix it and let the rate be an angle.
-                weight.mul_(min(move.shape) ** 0.5 / weight.norm())
-                weight.sub_(move.view(weight.shape), alpha=pace * self.angle)
-
-    def _orthogonalised(self, matrix: Tensor) -> Tensor:
-        """Singular values brought near one by Newton-Schulz steps, with Jordan's coefficients."""
-        if len(matrix) > matrix.shape[1]:
-            return self._orthogonalised(matrix.T).T.contiguous()
-        matrix = matrix / (matrix.norm() + 1e-12)
-        matrix = matrix.bfloat16() if self.is_rough else matrix
-        for _ in range(3):
-            gram = matrix @ matrix.T
-            matrix = matrix.addmm(
-                gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445
-            )
-        return matrix.float()
-
-    def state(self) -> list[Any]:
-        return [self.network.state_dict(), self.adam.state_dict(), self.momenta]
-
-    def restore(self, weights: dict[str, Tensor], adam: Any, momenta: list[Tensor]) -> None:
-        self.network.load_state_dict(weights)
-        self.adam.load_state_dict(adam)
-        self.momenta = momenta
 
 
 def _in_memory(images: ImageSet) -> tuple[Tensor, Tensor]:

@@ -74,7 +74,7 @@ def audit(
         }
         opponents = {
             name: Opponent.of(
-                each, each.logits(survey.images, survey.rows[theirs]), is_copy=name != FULL
+                each, each.observed(survey.images, survey.rows[theirs]), is_copy=name != FULL
             )
             for name, each in held.items()
             if each
@@ -97,7 +97,8 @@ def _fit_copy(
         survey.labels[chosen],
         guard.detector.method,
         seed=settings.seed + 1,
-        views=guard.transforms,  # They are no secret: there are few, and reports name them.
+        views=guard.observer.views,  # They are no secret: there are few, and reports name them.
+        texture=bool(guard.detector.gates),
         audit=False,
         progress=settings.progress,
     )

@@ -42,7 +42,14 @@ def evaluate(
     settings, detector = Settings(seed, **options), guard.detector
     wanted = wanted_attacks(attacks, adversarial, surrogates, seed)
     rare = detector.provenance.rare or None
-    plan = Plan(wanted, METHODS[detector.method], guard.transforms, adversarial, rare)
+    plan = Plan(
+        wanted,
+        METHODS[detector.method],
+        guard.observer.views,
+        adversarial,
+        rare,
+        networks=detector.networks,
+    )
     with open_run(settings.out, (SCORES, METRICS, REPORT), overwrite=settings.overwrite) as folder:
         survey = guard.survey(images, labels, settings)
         scored = generate(survey, np.full(len(survey), TEST), plan, folder, settings)

@@ -38,6 +38,7 @@ def fit(
     attacks: Attacks | None = None,
     adversarial: Any = None,
     surrogates: Any = None,
+    texture: bool = True,
     audit: bool = True,
     **options: Unpack[RunOptions],
 ) -> Guard:
@@ -54,6 +55,8 @@ def fit(
         attacks: Ours, their text form, Foolbox's, ART's or functions. By default a tuned mixture.
         adversarial: Your own attacked images. No attack runs unless `attacks` is given too.
         surrogates: Similar models, from which transferred attacks are measured.
+        texture: Whether the method "views" also learns the texture of perturbations from the
+            pixels. Without it, most transferred attacks are missed.
         audit: Whether to measure what an attacker with the detector file gets through.
         limit: Use a random sample of this many images.
         use_labels: Whether to read the data's labels.
@@ -72,6 +75,7 @@ def fit(
         method,
         count_or_views(views),
         adversarial,
+        trains_texture=texture and method.takes_gates,
     )
     with open_run(settings.out, FIT_OUTPUTS, overwrite=settings.overwrite) as folder:
         classifier = as_classifier(model)
@@ -79,8 +83,8 @@ def fit(
         assign_parts(len(clean), fpr, seed)  # Refuses too few images before the model runs.
         survey = survey_clean(clean, classifier, classifier.runner_for(clean), settings)
         scored = generate(survey, assign_parts(len(survey), fpr, seed), plan, folder, settings)
-        detector, metrics = fit_beside_baselines(scored.table, method, fpr, seed)
-        guard = Guard(detector, survey.runner, scored.views, classifier)
+        detector, metrics = fit_beside_baselines(scored.table, method, fpr, seed, scored.networks)
+        guard = Guard.of(detector, classifier, survey.runner, scored.views)
         guard = guard.knowing_flaws(clean, survey.rows[scored.parts == CALIBRATION])
         metrics = completed(metrics, guard, scored)
         if audit:

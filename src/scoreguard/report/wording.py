@@ -32,9 +32,9 @@ def hardest(method: MethodMetrics) -> str | None:
 def transfer_caveat(metrics: Metrics) -> str:
     if "transfer" in metrics.own.attackers:
         return ""
-    return (
-        "Attacks transferred from a similar model were not measured, and are much harder to catch."
-        + (" Name one with --surrogate." if metrics.model else "")
+    risk = "may be harder to catch" if len(metrics.gates) > 1 else "scores alone miss most of them"
+    return f"Attacks transferred from a similar model were not measured, and {risk}." + (
+        " Name one with --surrogate." if metrics.model else ""
     )
 
 
@@ -88,12 +88,7 @@ def summary(metrics: Metrics) -> list[str]:
             f"{counted(rare.detection_rate)}, and flagged {counted(rare.false_alarm_rate)} "
             "clean images there."
         )
-    attackers = [["attacker, worst first", "caught", "at 1% false alarms", "fools and passes"]]
-    attackers += [
-        [who, *map(counted, (each.detection_rate, each.at_1_percent, each.gets_through))]
-        for who, each in own.attackers.items()
-    ]
-    lines += ["", *_aligned(attackers), *filter(None, [transfer_caveat(metrics)])]
+    lines += ["", *_aligned(_by_attacker(metrics)), *filter(None, [transfer_caveat(metrics)])]
     lines += ["", *_aligned(table), ""]
     if "views" in metrics.methods and not metrics.views:
         lines.append("No views were scored, so the method views had only the ranked scores.")
@@ -105,6 +100,25 @@ def summary(metrics: Metrics) -> list[str]:
         *lines,
         f"An attacker who holds the detector file got past it on at least {evaded}, "
         f"of {audit.images} images (with no detector: {undefended}).",
+    ]
+
+
+def gates_alone(metrics: Metrics) -> list[str]:
+    return metrics.gates if len(metrics.gates) > 1 else []
+
+
+def _by_attacker(metrics: Metrics) -> list[list[str]]:
+    gates = gates_alone(metrics)
+    titles = ["attacker, worst first", "caught", *(f"{gate} alone" for gate in gates)]
+    return [[*titles, "at 1% alarms", "fools and passes"]] + [
+        [
+            who,
+            counted(each.detection_rate),
+            *(percent(each.gates[gate]) for gate in gates),
+            percent(each.at_1_percent),
+            counted(each.gets_through),
+        ]
+        for who, each in metrics.own.attackers.items()
     ]
 
 

@@ -45,9 +45,8 @@ class Expectation:
         outputs = outputs if usable.all() else np.where(usable, outputs, np.nan)
         return kinds.to_logits(outputs, kind), errors
 
-    def clean_logits(self, given: UserTable | ScoreTable) -> NDArray[Any]:
+    def calibrating(self, given: UserTable | ScoreTable, logits: NDArray[Any]) -> NDArray[np.bool_]:
         """The rows that may calibrate a detector. The others are counted aloud."""
-        logits, _ = self.logits(given)
         unfit = {"cannot be judged": ~np.isfinite(logits).all(axis=(1, 2))}
         if given.attack is not None:
             unfit["are not marked as clean"] = given.attack != CLEAN
@@ -58,7 +57,7 @@ class Expectation:
             if count := int((kept & rows).sum()):
                 notify(f"Left out {count} rows that {why}.")
             kept &= ~rows
-        return logits[kept]
+        return kept
 
     def _rows_of_another_kind(self, rows: NDArray[Any]) -> dict[int, str]:
         """Scores of another kind can all pass as clean, so a table of them is refused."""

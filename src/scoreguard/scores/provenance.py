@@ -47,6 +47,8 @@ class Provenance(Struct, frozen=True):
     views: list[str] = []
     own_views: dict[str, list[float]] = {}
     """The fingerprint of each view that is a user's function."""
+    gates: dict[str, str] = {}
+    """For each gate that reads the pixels, a digest of its network."""
     attacks: dict[str, Scalars] = {}
     rare: list[int] | None = None
     rare_attacks: dict[str, Scalars] = {}

@@ -2,8 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from scoreguard.files import PathLike, atomic
 from scoreguard.records import from_json, to_text
 from scoreguard.scores.provenance import Provenance
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_SCORES = 500_000_000
 FIT, CALIBRATION, TEST = "fit", "calibration", "test"
 CLEAN = "clean"
@@ -28,6 +28,7 @@ HARMLESS = "harmless:"
 OWN = "own"
 """The `attack` of the images that a user attacked with another tool."""
 _KEY = b"scoreguard"
+_GATE = "gate:"
 _COLUMNS = ("source", "part", "attack", "success", "label", "l2", "linf")
 
 
@@ -45,6 +46,8 @@ class ScoreTable:
     logits: NDArray[np.floating[Any]]
     """Shaped (rows, 1 + views, classes), the image itself first."""
     provenance: Provenance = Provenance()
+    gates: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    """What each gate that reads the pixels makes of the image."""
 
     @staticmethod
     def of(
@@ -64,13 +67,15 @@ class ScoreTable:
     def join(tables: Sequence["ScoreTable"]) -> "ScoreTable":
         names = (*_COLUMNS, "logits")
         columns = {name: np.concatenate([vars(table)[name] for table in tables]) for name in names}
-        return ScoreTable(**columns, provenance=tables[0].provenance)
+        gates = {name: np.concatenate([t.gates[name] for t in tables]) for name in tables[0].gates}
+        return ScoreTable(**columns, provenance=tables[0].provenance, gates=gates)
 
     def __len__(self) -> int:
         return len(self.source)
 
     def __getitem__(self, rows: Any) -> "ScoreTable":
-        return replace(self, **{name: vars(self)[name][rows] for name in (*_COLUMNS, "logits")})
+        columns = {name: vars(self)[name][rows] for name in (*_COLUMNS, "logits")}
+        return replace(self, **columns, gates={k: v[rows] for k, v in self.gates.items()})
 
     @property
     def is_clean(self) -> NDArray[np.bool_]:
@@ -105,6 +110,7 @@ class ScoreTable:
         _, passes, classes = self.logits.shape
         flat = pa.array(self.logits.astype(np.float32, copy=False).reshape(-1))
         columns = {name: np.ascontiguousarray(vars(self)[name]) for name in _COLUMNS}
+        columns |= {_GATE + name: scores for name, scores in self.gates.items()}
         table = pa.table(
             {**columns, "logits": pa.FixedSizeListArray.from_arrays(flat, passes * classes)}
         )
@@ -179,7 +185,9 @@ def from_arrow(table: pa.Table, path: Path) -> ScoreTable:
         shape = (len(table), cells.type.list_size // header["classes"], header["classes"])
         logits = cells.flatten().to_numpy().reshape(shape)
         read = ScoreTable.of(logits, **{name: table[name].to_numpy() for name in _COLUMNS})
-        return replace(read, provenance=from_json(header["info"], Provenance))
+        provenance = from_json(header["info"], Provenance)
+        gates = {name: table[_GATE + name].to_numpy() for name in provenance.gates}
+        return replace(read, provenance=provenance, gates=gates)
     except InputError:
         raise
     except (KeyError, ValueError, TypeError, AttributeError, pa.ArrowException) as error:

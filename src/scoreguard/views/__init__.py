@@ -1,6 +1,7 @@
 """Views: transforms that should not change an image's label, and a model's logits under them."""
 
 from scoreguard.views.library import LIBRARY
-from scoreguard.views.view import View, logits_under, view_logits
+from scoreguard.views.observer import Observed, Observer
+from scoreguard.views.view import View
 
-__all__ = ["LIBRARY", "View", "logits_under", "view_logits"]
+__all__ = ["LIBRARY", "Observed", "Observer", "View"]

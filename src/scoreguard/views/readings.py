@@ -1,7 +1,7 @@
 """Checking a file under every common reading, at the cost of one pass for those that look alike."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
@@ -19,7 +19,7 @@ from scoreguard.images.image_set import ImageSet, Indices
 from scoreguard.images.readings import Reading, honest_flaws, readings
 from scoreguard.models.context import neutral
 from scoreguard.models.runner import Runner
-from scoreguard.views.view import View, view_logits
+from scoreguard.views.observer import Observed, Observer, fill
 
 _SAME_PICTURE = 0.04
 """Resizing another way moves a 4 x 4 thumbnail by less than this, and turning it by more."""
@@ -52,27 +52,29 @@ class _Glance:
 
 @dataclass(frozen=True, eq=False)
 class Checker:
-    """A detector with the model and the views whose logits it reads."""
+    """A detector with the model, the views and the networks whose scores it reads."""
 
     detector: Detector
     runner: Runner = field(repr=False)
-    transforms: Sequence[View] = field(repr=False)
+    observer: Observer = field(repr=False)
 
     @neutral()
     def files(self, images: ImageSet, rows: Indices) -> Verdicts:
         """Judge some pictures, each under all of its readings."""
-        return _FileCheck(self.detector, self.runner, self.transforms).run(images, rows)
+        return _FileCheck(self.detector, self.runner, self.observer).run(images, rows)
 
     @neutral()
     def pixels(self, pixels: Pixels) -> Verdicts:
         """Judge a batch that is already decoded to the model's shape."""
-        return self.detector.judge(view_logits(self.runner, self.transforms, pixels))
+        return self.detector.judge(*self.observer.pixels(self.runner, pixels))
 
-    def logits(self, images: ImageSet, rows: Indices) -> NDArray[np.float32]:
-        batches = images.batches(self.runner.frame, self.runner.batch_size, rows)
-        return np.concatenate(
-            [view_logits(self.runner, self.transforms, b.pixels) for b in batches]
-        )
+    def observed(self, images: ImageSet, rows: Indices) -> Observed:
+        """Of each picture's first reading."""
+        found, start = self.observer.blank(len(rows), self.runner.classes), 0
+        for batch in images.batches(self.runner.frame, self.runner.batch_size, rows):
+            places = slice(start, start := start + len(batch.pixels))
+            fill(found, places, self.observer.pixels(self.runner, batch.pixels))
+        return found
 
     def knowing_flaws(self, images: ImageSet, rows: Indices) -> Self:
         """The same, knowing how these clean images score under each flaw of a reading."""
@@ -93,20 +95,21 @@ class Checker:
 class _FileCheck:
     """The verdicts on some rows of an image set. It holds one batch of readings at a time."""
 
-    def __init__(self, detector: Detector, runner: Runner, views: Sequence[View]) -> None:
-        self._detector, self._runner, self._views = detector, runner, views
+    def __init__(self, detector: Detector, runner: Runner, observer: Observer) -> None:
+        self._detector, self._runner, self._observer = detector, runner, observer
         self._errors: dict[int, str] = {}
         self._checked: dict[int, list[_Glance]] = {}
         self._others: dict[int, list[tuple[float, tuple[str, ...]]]] = defaultdict(list)
 
     def run(self, images: ImageSet, rows: Indices) -> Verdicts:
         runner = self._runner
-        logits = np.full((len(rows), 1 + len(self._views), runner.classes), np.nan, np.float32)
+        logits, gates = observed = self._observer.blank(len(rows), runner.classes)
         found, firsts = self._read(images, rows), dict[int, Pixels]()
         while batch := list(islice(found, runner.batch_size)):
             new = {place: reading.pixels for place, number, reading in batch if number == 0}
             if new:
-                logits[list(new)] = view_logits(runner, self._views, np.stack(list(new.values())))
+                pixels = np.stack(list(new.values()))
+                fill(observed, list(new), self._observer.pixels(runner, pixels))
             # One file's readings may run on into the next batch.
             firsts = dict(list(firsts.items())[-1:]) | new
             others = [(place, reading) for place, number, reading in batch if number]
@@ -115,7 +118,7 @@ class _FileCheck:
             if others:
                 self._check_others(others)
         logits[list(self._errors)] = np.nan
-        return self._detector.judge(logits, self._errors, self._earned(len(rows)))
+        return self._detector.judge(logits, gates, self._errors, self._earned(len(rows)))
 
     def _read(self, images: ImageSet, rows: Indices) -> Iterator[tuple[int, int, Reading]]:
         for place, row in enumerate(rows):
@@ -131,12 +134,12 @@ class _FileCheck:
     def _check_others(self, others: list[tuple[int, Reading]]) -> None:
         pixels = np.stack([reading.pixels for _, reading in others])
         unlike = []
-        for row, logits in enumerate(view_logits(self._runner, (), pixels)[:, 0]):
+        for row, logits in enumerate(Observer().pixels(self._runner, pixels).logits[:, 0]):
             glance, checked = _Glance.of(pixels[row], logits), self._checked[others[row][0]]
             if not any(earlier.vouches_for(glance) for earlier in checked):
                 checked.append(glance)
                 unlike.append(row)
-        scores = self._detector.suspicion(view_logits(self._runner, self._views, pixels[unlike]))
+        scores = self._detector.suspicion(*self._observer.pixels(self._runner, pixels[unlike]))
         for row, score in zip(unlike, scores.tolist(), strict=True):
             place, reading = others[row]
             self._others[place].append((score, reading.flaws))

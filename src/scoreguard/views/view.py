@@ -1,18 +1,15 @@
-"""One view, the library's or a user's, and running a model under several."""
+"""One view, the library's or a user's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from scoreguard.errors import InputError, describe
-from scoreguard.images.decode import Pixels
 from scoreguard.models.fingerprint import probe_images
-from scoreguard.models.runner import Runner
 from scoreguard.views.library import LIBRARY
 
 
@@ -28,9 +25,9 @@ class View:
         try:
             viewed = self._of(images)
         except (RuntimeError, TypeError):
-            if not images.requires_grad:
+            if images.is_cpu and not images.requires_grad:
                 raise
-            viewed = self._of(images.detach())
+            viewed = self._of(images.detach().cpu()).to(images)  # It may be written in NumPy.
         # Where it gives no gradient, the audit's attacks pass theirs straight through.
         is_cut = images.requires_grad and not viewed.requires_grad
         return (viewed + (images - images.detach()) if is_cut else viewed).clamp(0, 1)
@@ -61,25 +58,3 @@ class View:
         assert self.own is not None
         viewed = self.own(images.clone())
         return (viewed if isinstance(viewed, Tensor) else torch.tensor(np.array(viewed))).to(images)
-
-
-def logits_under(
-    views: Sequence[View], model: Callable[[Tensor], Tensor], images: Tensor
-) -> Tensor:
-    """Logits shaped (N, 1 + views, classes), from one batch of the images and all their views."""
-    logits = model(torch.stack([images, *(view(images) for view in views)], dim=1).flatten(0, 1))
-    return logits.reshape(-1, 1 + len(views), logits.shape[-1])
-
-
-def view_logits(runner: Runner, views: Sequence[View], pixels: Pixels) -> NDArray[np.float32]:
-    """`logits_under` for any number of images; NaN for one that is not finite."""
-    logits = np.full((len(pixels), 1 + len(views), runner.classes), np.nan, dtype=np.float32)
-    usable = np.flatnonzero(np.isfinite(pixels).all(axis=(1, 2, 3)))
-
-    def score(batch: slice) -> None:
-        images = torch.from_numpy(pixels[usable[batch]]).to(runner.device)
-        with runner.turn:
-            logits[usable[batch]] = logits_under(views, runner.logits, images).cpu().numpy()
-
-    runner.in_batches(score, len(usable), 1 + len(views))
-    return logits

@@ -44,6 +44,8 @@ class Method:
     """Whether its features are the logits themselves, offset and all."""
     learns_harmless: ClassVar[bool] = False
     """Whether noisy, compressed and resized copies are fitted as clean."""
+    takes_gates: ClassVar[bool] = False
+    """Whether gates that read the pixels join it. A published method stays as it was published."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)

@@ -58,7 +58,8 @@ class RankedViews:
 
 
 class Views(Method):
-    name, features, rule, learns_harmless = "views", RankedViews, SVM, True
+    name, features, rule = "views", RankedViews, SVM
+    learns_harmless = takes_gates = True
     views = (
         *("mirror", "mirror-reverse", "reverse-faint", "reverse-strong", "reverse-colour"),
         *("five-bits", "median", "zoom", "blur", "reverse-coarse"),

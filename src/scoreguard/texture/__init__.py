@@ -1,0 +1,1 @@
+"""The texture gate's network, and what it is trained on."""

@@ -1,0 +1,64 @@
+"""Everything that a detector reads of an image: the logits under its views, and its gates."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scoreguard.detection.gates import Columns
+from scoreguard.images.decode import Pixels
+from scoreguard.models.runner import Runner
+from scoreguard.scores.kinds import Array
+from scoreguard.views.view import View
+
+Network = Callable[[Tensor], Tensor]
+
+
+class Observed(NamedTuple):
+    logits: Array
+    """Shaped (N, 1 + views, classes)."""
+    gates: Columns
+
+
+@dataclass(frozen=True)
+class Observer:
+    views: Sequence[View] = ()
+    networks: Mapping[str, Network] = field(default_factory=dict)
+    """For each gate that reads the pixels, from images to one score each."""
+
+    def __call__(self, model: Network, images: Tensor) -> Observed:
+        """On tensors, from one batch of the images and all their views."""
+        viewed = torch.stack([images, *(view(images) for view in self.views)], dim=1)
+        logits = model(viewed.flatten(0, 1))
+        gates = {name: network(images) for name, network in self.networks.items()}
+        return Observed(logits.reshape(-1, 1 + len(self.views), logits.shape[-1]), gates)
+
+    def pixels(self, runner: Runner, pixels: Pixels) -> Observed:
+        """On any number of NumPy images; NaN for one that is not finite."""
+        found = self.blank(len(pixels), runner.classes)
+        usable = np.flatnonzero(np.isfinite(pixels).all(axis=(1, 2, 3)))
+
+        def score(batch: slice) -> None:
+            images = torch.from_numpy(pixels[usable[batch]]).to(runner.device)
+            with runner.turn:
+                logits, gates = self(runner.logits, images)
+                gates = {name: scores.cpu().numpy() for name, scores in gates.items()}
+                fill(found, usable[batch], Observed(logits.cpu().numpy(), gates))
+
+        runner.in_batches(score, len(usable), 1 + len(self.views))
+        return found
+
+    def blank(self, count: int, classes: int) -> Observed:
+        logits = np.full((count, 1 + len(self.views), classes), np.nan, np.float32)
+        return Observed(
+            logits, {name: np.full(count, np.nan, np.float32) for name in self.networks}
+        )
+
+
+def fill(whole: Observed, rows: Array, part: Observed) -> None:
+    whole.logits[rows] = part.logits
+    for name, scores in part.gates.items():
+        whole.gates[name][rows] = scores
