@@ -1,4 +1,4 @@
-"""Tell which images were adversarially perturbed, from a classifier's class scores alone."""
+"""Tell which images were adversarially perturbed, from class scores and from their texture."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -31,7 +31,7 @@ for command in (
 def _options(
     context: typer.Context, version: Annotated[bool, typer.Option("--version")] = False
 ) -> None:
-    """Detect adversarially perturbed images from a classifier's class scores alone."""
+    """Detect adversarially perturbed images, from class scores and from their texture."""
     if version or context.invoked_subcommand is None:
         print(f"scoreguard {__version__}" if version else context.get_help())
         raise typer.Exit
