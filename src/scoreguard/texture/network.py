@@ -38,7 +38,8 @@ class TextureNetwork(nn.Module):
     def of(weights: Weights, channels: int, device: torch.device) -> "TextureNetwork":
         with torch.device("meta"):
             network = TextureNetwork(channels)
-        tensors = {k: torch.tensor(v, dtype=torch.float32) for k, v in weights.items()}
+        # Flattened, since even a size-1 axis's stride can select a kernel that rounds otherwise.
+        tensors = {k: torch.tensor(v.ravel()).float().view(v.shape) for k, v in weights.items()}
         network.load_state_dict(tensors, assign=True)
         return network.eval().requires_grad_(False).to(device)
 
