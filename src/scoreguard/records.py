@@ -1,7 +1,7 @@
 """The one place where typed records become JSON, and come back from it."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -11,7 +11,6 @@ Json = dict[str, Any]
 """A record as its file holds it. Public functions return this; all code behind them is typed."""
 Scalars = dict[str, str | bool | int | float | None]
 """The settings of an attack or an experiment, whose names are open."""
-Record = TypeVar("Record")
 
 
 def to_text(record: Any, indent: int | None = None) -> str:
@@ -24,7 +23,7 @@ def to_json(record: Any) -> Any:
     return json.loads(to_text(record))
 
 
-def from_json(stored: Any, kind: type[Record]) -> Record:
+def from_json[Record](stored: Any, kind: type[Record]) -> Record:
     """Raises ValueError, with the path of the key, where `stored` is not a `kind`."""
     try:
         return msgspec.convert(stored, kind)

@@ -19,10 +19,10 @@ def outputs(path, inputs):
     return dict(zip((output.name for output in session.get_outputs()), values, strict=True))
 
 
-def assert_like(found, expected):
+def assert_like(found, expected, p_tolerance=0.02):
     np.testing.assert_array_equal(found["flagged"], expected.flagged)
     np.testing.assert_allclose(found["score"], expected.score, atol=2e-3)
-    np.testing.assert_allclose(found["p_value"], expected.p_value, atol=0.02)
+    np.testing.assert_allclose(found["p_value"], expected.p_value, atol=p_tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,8 @@ def test_every_view_exports(views, tmp_path):
     images = colour(material.digits()[0][:140])
     guard = scoreguard.fit(model, images[:100], views=views, attacks="fgsm", audit=False)
     deploy.export(guard, tmp_path / "guard.onnx")
-    assert_like(outputs(tmp_path / "guard.onnx", images[100:]), guard.check(images[100:]))
+    one_rank = 1.001 / (1 + len(guard.detector.calibration))
+    assert_like(outputs(tmp_path / "guard.onnx", images[100:]), guard.check(images[100:]), one_rank)
 
 
 @pytest.mark.parametrize(

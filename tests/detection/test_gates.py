@@ -71,6 +71,8 @@ def test_a_gate_that_misleads_is_left_out():
     detector = scoreguard.Detector.from_table(table, "views", 0.05, Tuning(), NETWORKS)
     assert not detector.gates
     assert not detector.provenance.gates
+    kept = scoreguard.Detector.from_table(table, "views", 0.05, Tuning(keeps_gates=True), NETWORKS)
+    assert list(kept.gates) == ["scores", "texture"]
 
 
 def test_a_gate_without_a_score_flags(gated):

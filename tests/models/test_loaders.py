@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch.jit._script import script
 
 import scoreguard
 from scoreguard import Classifier, attacks
@@ -24,7 +25,7 @@ def stored(kind, folder):
     path = folder / f"model.{kind.split()[-1]}"
     free = None if "fixed" in kind else [{0: torch.export.Dim.DYNAMIC}]
     if path.suffix == ".pt":
-        torch.jit.script(model).save(path)
+        script(model).save(path)
     elif path.suffix == ".pt2":
         torch.export.save(torch.export.export(model, example, dynamic_shapes=free), path)
     else:

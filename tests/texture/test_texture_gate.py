@@ -78,10 +78,11 @@ def test_a_detector_from_scores_alone_trains_nothing(trainings, options):
 
 
 def test_a_model_without_gradients_gets_it_from_a_distilled_network(transferred):
-    options = QUICK | {"attacks": "square:epsilon=0.3:steps=60"}
-    guard = scoreguard.fit(without_gradients(material.network()), IMAGES[:400], **options)
-    assert not guard.runner.has_gradients
-    assert guard.check(transferred).flagged.mean() > 0.85
+    sample = Sample.read(without_gradients(material.network()), IMAGES[:200], None)
+    assert not sample.runner.has_gradients
+    network = TextureNetwork.of(training.train(sample, None, 0, False), 1, torch.device("cpu"))
+    threshold = network(torch.tensor(IMAGES[900:])).quantile(0.99)
+    assert (network(torch.tensor(transferred)) > threshold).float().mean() > 0.95
 
 
 def test_a_surrogate_that_taught_it_is_not_measured(trainings):

@@ -17,7 +17,7 @@ from scoreguard.attacks.registry import Attacks, Recipe, Wanted, named_apart, re
 from scoreguard.attacks.sample import Sample
 from scoreguard.attacks.square import Square
 from scoreguard.attacks.transfer import Transfer, surrogates_of
-from scoreguard.attacks.tuning import Budgeted, epsilon_for, settings_for
+from scoreguard.attacks.tuning import epsilon_for, settings_for
 from scoreguard.errors import ModelError
 from scoreguard.models.surrogate import as_classifiers
 
@@ -69,7 +69,9 @@ def tuned_settings(recipe: Recipe, sample: Sample, is_lopsided: bool) -> Any:
     return {"epsilon": epsilon_for(attack, sample, recipe.success).epsilon}
 
 
-def _bounded(attack: Budgeted, sample: Sample, success: float, is_lopsided: bool) -> Budgeted:
+def _bounded[Budgeted: FixedBudgetAttack](
+    attack: Budgeted, sample: Sample, success: float, is_lopsided: bool
+) -> Budgeted:
     """One step may never reach `success`, as into a rare class, and must not wreck the image in
     trying. So a budget exceeds the imperceptible only for a model that resists iteration too."""
     found = epsilon_for(attack, sample, success, _IMPERCEPTIBLE / 255 if is_lopsided else 1)

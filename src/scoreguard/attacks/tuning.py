@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,13 +19,12 @@ from scoreguard.attacks.target import linear_distance, margin
 from scoreguard.errors import InputError
 from scoreguard.models.context import neutral
 
-Budgeted = TypeVar("Budgeted", bound=FixedBudgetAttack)
 Fools = Callable[[FixedBudgetAttack, Tensor], Tensor]
 _OPENING_STEPS = 10
 
 
 @neutral()
-def tune_epsilon(
+def tune_epsilon[Budgeted: FixedBudgetAttack](
     attack: Budgeted, model: Any, images: Any, labels: Any = None, *, success: float
 ) -> Budgeted:
     """`attack` with the epsilon at which it fools about `success` of the correct images.
@@ -53,7 +52,9 @@ def tune_carlini_wagner(
     return settings_for(attack, Sample.read(model, images, labels))
 
 
-def epsilon_for(attack: Budgeted, sample: Sample, success: float, most: float = 1) -> Budgeted:
+def epsilon_for[Budgeted: FixedBudgetAttack](
+    attack: Budgeted, sample: Sample, success: float, most: float = 1
+) -> Budgeted:
     """`most` bounds the budget, as a change of every pixel."""
     if not 0 < success <= 1:
         raise InputError(f"success must be a share in (0, 1], not {success}")

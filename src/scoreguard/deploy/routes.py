@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -29,7 +28,6 @@ from scoreguard.images.image_set import ImageSet
 from scoreguard.records import Json
 
 _QUICKLY_READ_BYTES = 2**16
-Result = TypeVar("Result")
 
 
 def application(
@@ -63,7 +61,7 @@ def application(
         monitor.judged(verdicts)
         return verdicts
 
-    async def read(work: Callable[[], Result], is_quick: bool) -> Result:
+    async def read[Result](work: Callable[[], Result], is_quick: bool) -> Result:
         return work() if is_quick else await asyncio.wrap_future(readers.submit(work))
 
     @app.post("/check")

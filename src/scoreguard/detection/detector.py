@@ -105,7 +105,7 @@ class Detector:
         features, rule = method.train(fitting := table[table.part == FIT], tuning)
         gates = {}
         if networks and method.takes_gates:
-            found = Tuning(tuning.seed, getattr(rule, "C", None), getattr(rule, "gamma", None))
+            found = replace(tuning, C=getattr(rule, "C", None), gamma=getattr(rule, "gamma", None))
             gates = validated_gates(fitting, method, found, networks)
         _, passes, classes = table.logits.shape
         provenance = structs.replace(

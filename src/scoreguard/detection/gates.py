@@ -81,4 +81,4 @@ def validated_gates(
         )
         return real + _TRANSFER_WEIGHT * transferred
 
-    return gates if quality(gates) > quality({}) else {}
+    return gates if tuning.keeps_gates or quality(gates) > quality({}) else {}

@@ -39,6 +39,8 @@ class Tuning:
     gamma: float | None = None
     for_accuracy: bool = False
     """Aim at accuracy, as the paper measures it, and not at few false alarms."""
+    keeps_gates: bool = False
+    """Keep the networks' gates whatever validation says of them."""
 
     def __post_init__(self) -> None:
         if (self.C is None) != (self.gamma is None):

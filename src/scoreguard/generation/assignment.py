@@ -99,7 +99,7 @@ class Assignment:
         parts = (FIT, TEST) if recipe.is_fitted else (TEST,)
         if recipe.side != RARE:
             return [self._draw(recipe.name, own_side, dict.fromkeys(parts, recipe.share))]
-        wanted = recipe.share * (eligible & ~own_side).sum() / 2 / max(own_side.sum(), 1)
+        wanted = recipe.share * int((eligible & ~own_side).sum()) / 2 / max(int(own_side.sum()), 1)
         copies = min(max(math.ceil(wanted), 1), _MOST_COPIES)
         # An attack on a calibration image moves no threshold, and makes the measurement steadier.
         shares = dict.fromkeys((*parts, CALIBRATION), wanted / copies)

@@ -130,7 +130,7 @@ def in_channels(image: Image.Image, channels: int) -> Image.Image:
 
 
 def to_pixels(image: Image.Image) -> Pixels:
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) / np.float32(255)
+    return np.divide(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), 255, dtype=np.float32)
 
 
 def to_pillow(pixels: Pixels) -> Image.Image:

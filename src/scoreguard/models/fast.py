@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from scoreguard.models import torchscript
+
 # A 3x3 convolution of a 2x2 map spends over half of its products on padding.
 _DENSE_POSITIONS = 4
 
@@ -38,7 +40,7 @@ class _Compiled:
         self.network = network
 
     def __reduce__(self) -> tuple[Any, ...]:
-        library: Any = torch.jit if isinstance(self.network, nn.Module) else torch.export
+        library: Any = torchscript if isinstance(self.network, nn.Module) else torch.export
         library.save(self.network, buffer := io.BytesIO())
         return library.load, (io.BytesIO(buffer.getvalue()),)
 

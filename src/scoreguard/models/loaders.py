@@ -1,7 +1,6 @@
 """From a model's name, file or object to something that can be called."""
 
 import os
-import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch.export import ExportedProgram
 
 from scoreguard.errors import InputError, ModelError, ScoreguardError, describe
 from scoreguard.files import PathLike
-from scoreguard.models import hubs
+from scoreguard.models import hubs, torchscript
 from scoreguard.models.fast import private_copy
 from scoreguard.models.inputs import Inputs, Loaded, from_input_shape
 from scoreguard.models.onnx_network import load_onnx
@@ -60,10 +59,8 @@ def _by_name(name: str, *, pretrained: bool) -> Loaded:
         return load_onnx(path)
     if path.suffix.lower() == ".pt2":
         return _from_object(torch.export.load(path))
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(member.endswith("/constants.pkl") for member in archive.namelist()):
-                return _from_object(torch.jit.load(path, map_location="cpu"))
+    if torchscript.is_torchscript(path):
+        return _from_object(torchscript.load(path))
     raise ModelError(f"{name} {_NEEDS_ARCHITECTURE.replace('WEIGHTS', name)}")
 
 

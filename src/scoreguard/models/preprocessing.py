@@ -62,7 +62,8 @@ class Transform:
         levels = (values * (255 * scale) + 255 * shift).clip(0, 255)
         levels = levels[np.argsort(undo.order)] if undo.order else levels
         whole = np.rint(levels)
-        return (whole if np.abs(levels - whole).max() < 0.02 else levels) / np.float32(255)
+        is_whole = np.abs(levels - whole).max() < 0.02
+        return np.divide(whole if is_whole else levels, 255, dtype=np.float32)
 
     def output(self, image: Image.Image) -> Pixels:
         """What the function returns, as one array with its channels first."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ from scoreguard.models.outputs import Unsquashed, ends_in_sigmoids, multi_label_
 from scoreguard.scores.kinds import to_logits
 
 Forward = Callable[[Tensor], Tensor]
-Result = TypeVar("Result")
 _AGREEMENT = 1e-4
 _BATCH_VALUES = 2**26
 
@@ -90,7 +89,7 @@ class Runner:
             raise ModelError(f"the model failed ({describe(error)})") from error
         return to_logits(scores, self.output)
 
-    def in_batches(
+    def in_batches[Result](
         self, work: Callable[[slice], Result], count: int, passes: int = 1
     ) -> list[Result]:
         """`work` on each batch of `count` images, which take `passes` places each.

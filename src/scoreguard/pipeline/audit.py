@@ -7,23 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scoreguard.attacks import FGSM
+from scoreguard.attacks.mixture import wanted_attacks
 from scoreguard.attacks.opponent import Opponent
-from scoreguard.detection.splits import fewest_images
+from scoreguard.detection.detector import Detector
+from scoreguard.detection.methods import method_for
+from scoreguard.detection.splits import assign_parts, fewest_images
+from scoreguard.detection.svm import Tuning
 from scoreguard.errors import InputError, ModelError
 from scoreguard.evaluation.campaign import FULL, OWN_DETECTOR, Campaign
 from scoreguard.generation.run_folder import AUDIT_OUTPUTS, open_run
+from scoreguard.generation.scoring import Plan, generate
 from scoreguard.generation.settings import AuditOptions, Settings
 from scoreguard.generation.survey import Survey
 from scoreguard.guard import Guard
 from scoreguard.models.context import neutral
-from scoreguard.pipeline.fit import fit
 from scoreguard.records import Json, to_json
 from scoreguard.report.publishing import publish_audit
 from scoreguard.scores.sides import rare_classes
 from scoreguard.terminal import notify
 
 EPSILONS = tuple(level / 255 for level in (1, 2, 4, 8, 16))
-_ATTACKER_IMAGES = 500
+_ATTACKER_IMAGES, _FPR = 500, 0.05
 
 
 @neutral()
@@ -88,17 +92,20 @@ def audit(
 def _fit_copy(
     guard: Guard, survey: Survey, chosen: NDArray[np.int64], settings: Settings
 ) -> Guard | None:
-    if len(chosen) < (needed := fewest_images(0.05)):
+    if len(chosen) < (needed := fewest_images(_FPR)):
         notify(f"The attacker who fits a detector needs {needed} images, and is left out.")
         return None
-    return fit(
-        guard.classifier.bound(guard.runner.frame, guard.runner.adapter.normalisation),
-        survey.images.subset(survey.rows[chosen]),
-        survey.labels[chosen],
-        guard.detector.method,
-        seed=settings.seed + 1,
-        views=guard.observer.views,  # They are no secret: there are few, and reports name them.
-        texture=bool(guard.detector.gates),
-        audit=False,
-        progress=settings.progress,
+    settings = Settings(settings.seed + 1, progress=settings.progress)
+    own = guard.survey(
+        survey.images.subset(survey.rows[chosen]), survey.labels[chosen], settings, ()
     )
+    # The views are no secret: there are few, and reports name them.
+    views, method = guard.observer.views, method_for(guard.detector.method)
+    attacks = wanted_attacks(None, None, None, settings.seed)
+    plan = Plan(attacks, method, views, trains_texture=bool(guard.detector.gates))
+    with open_run(None, (), overwrite=False) as folder:
+        scored = generate(own, assign_parts(len(own), _FPR, settings.seed), plan, folder, settings)
+    # An attacker who knows of a gate hides from it, however little it adds to their own detector.
+    tuning = Tuning(settings.seed, keeps_gates=True)
+    detector = Detector.from_table(scored.table, method, _FPR, tuning, scored.networks)
+    return Guard.of(detector, guard.classifier, guard.runner, scored.views)

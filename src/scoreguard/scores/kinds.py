@@ -51,7 +51,7 @@ def _looks(rows: NDArray[Any]) -> NDArray[np.int8]:
 def shares_of(looks: NDArray[np.int8]) -> dict[str, float]:
     """How much of the finite rows has each look."""
     counts = np.bincount(looks[looks >= 0], minlength=len(LOOKS))
-    return dict(zip(LOOKS, (counts / max(counts.sum(), 1)).tolist(), strict=True))
+    return dict(zip(LOOKS, (counts / max(int(counts.sum()), 1)).tolist(), strict=True))
 
 
 def usual_looks(scores: NDArray[Any]) -> list[str]:
