@@ -14,16 +14,17 @@ IMAGENET_SURROGATES = {
     "resnet50": "timm:resnet50.a1_in1k",
     "vit": "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k",
 }
-# Correctly classified source images for: FGSM, attacks with gradients, attacks with queries.
-SIZES = {"cifar": (600, 200, 100), "imagenet": (300, 120, 60)}
+# How many correctly classified images each kind of attack gets.
+SIZES = {
+    "cifar": {"one step": 600, "transfer": 200, "gradients": 100, "square": 100, "walks": 60},
+    "imagenet": {"one step": 200, "transfer": 100, "gradients": 60, "square": 0, "walks": 0},
+}
 QUERY_STEPS = 1000
 
 
 def standard_suite(model, x, y, sizes):
-    one_step, iterative, walks = sizes
-    short_bim = attacks.tune_epsilon(
-        attacks.BIM(steps=20), model, x[:iterative], y[:iterative], success=0.93
-    )
+    one_step, iterative = sizes["one step"], sizes["gradients"]
+    short_bim = attacks.tune_epsilon(attacks.BIM(steps=20), model, x[:50], y[:50], success=0.93)
     return {
         "FGSM 50%": (attacks.tune_epsilon(attacks.FGSM(), model, x, y, success=0.5), one_step),
         "FGSM 8/255": (attacks.FGSM(epsilon=8 / 255), one_step),
@@ -32,31 +33,31 @@ def standard_suite(model, x, y, sizes):
         "PGD 8/255": (attacks.PGD(epsilon=8 / 255), iterative),
         "CW": (attacks.CarliniWagner(), iterative),
         "CW 5": (attacks.CarliniWagner(confidence=5), iterative),
-        "Boundary": (attacks.Boundary(steps=QUERY_STEPS), walks),
+        "Boundary": (attacks.Boundary(steps=QUERY_STEPS), sizes["walks"]),
     }
 
 
 def plan(name, model, x, y, sizes):
     """{attacker: {title: (attack, images)}}"""
-    _, iterative, walks = sizes
+    transferred, iterative, walks = sizes["transfer"], sizes["gradients"], sizes["walks"]
     others = {each: material.model_name(each) for each in material.CIFAR_MODELS if each != name}
     surrogates, levels = (IMAGENET_SURROGATES, (8, 16)) if name == "imagenet" else (others, (4, 8))
     found = {}
     for other, path in surrogates.items():
         diverse = attacks.Transfer(Classifier(path))
         found[f"transfer from {other}"] = {
-            f"{level}/255, {kind}": (replace(attack, epsilon=level / 255), iterative)
+            f"{level}/255, {kind}": (replace(attack, epsilon=level / 255), transferred)
             for level in levels
             for kind, attack in {"plain": replace(diverse, diversity=0), "diverse": diverse}.items()
         }
     return found | {
         "input-diverse": {"8/255": (attacks.Momentum(mirror=True), iterative)},
         "APGD": {
-            f"{loss} {level}/255": (attacks.APGD(epsilon=level / 255, loss=loss), walks)
+            f"{loss} {level}/255": (attacks.APGD(epsilon=level / 255, loss=loss), iterative)
             for loss in ("ce", "dlr")
             for level in (4, 8)
         },
-        "Square": {"8/255": (attacks.Square(steps=QUERY_STEPS), iterative)},
+        "Square": {"8/255": (attacks.Square(steps=QUERY_STEPS), sizes["square"])},
         "HopSkipJump": {"": (attacks.HopSkipJump(steps=15), walks)},
         "patch": {"5%": (attacks.Patch(), iterative)},
         STANDARD: standard_suite(model, x, y, sizes),
@@ -70,7 +71,9 @@ def attacked(name):
         return torch.load(path)
     model, sizes = Classifier(material.model_name(name)), SIZES.get(name, SIZES["cifar"])
     images, labels = material.held_out(name)
-    right = (torch.from_numpy(model(images)).argmax(dim=1) == labels).nonzero()[: sizes[0], 0]
+    right = (torch.from_numpy(model(images)).argmax(dim=1) == labels).nonzero()[
+        : sizes["one step"], 0
+    ]
     x, y, made = images[right], labels[right], {}
 
     def keep(key, images):
@@ -80,6 +83,8 @@ def attacked(name):
 
     for attacker, each in plan(name, model, x, y, sizes).items():
         for title, (attack, count) in each.items():
+            if not count:
+                continue
             images = attack(model, x[:count], y[:count], progress=False).images
             keep((attacker, title), images)
             if name == "imagenet" and attacker.startswith("transfer"):

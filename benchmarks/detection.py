@@ -18,7 +18,7 @@ from scoreguard.detection.calibration import p_values
 from scoreguard.evaluation.rates import mean_rate, rate
 from scoreguard.images.sources import open_training_images
 from scoreguard.report.wording import counted, percent
-from scoreguard.scores.table import ScoreTable
+from scoreguard.scores.table import HARMLESS, ScoreTable
 
 FEWEST_SUCCESSES = 50
 """An attack with fewer is shown, and left out of its attacker's mean."""
@@ -83,8 +83,9 @@ def our_methods(trial):
     trial.ours("one view", one, observed)
     for method in ("paper", "margin"):
         trial.ours(method, material.detector(trial.table, method), observed)
-    plain, _ = trial.fitted("--no-texture")
-    trial.ours("scores alone", plain.detector, trial.observed(plain))
+    # Strong noise is fitted as clean only beside the texture gate.
+    plain = trial.table[trial.table.attack != f"{HARMLESS}strong-noise"]
+    trial.ours("scores alone", material.detector(plain), observed)
 
 
 def feature_squeezing(trial):
@@ -111,14 +112,14 @@ def peers(trial):
         parts.append((made.images[kept], [name] * kept.sum(), rows[kept]))
     x, attacks, sources = (np.concatenate(column) for column in zip(*parts, strict=True))
     x = torch.from_numpy(x)
-    training = open_training_images(material.SHARED / "data/cifar10")
-    known = training.read(range(5000), trial.guard.runner.frame)
-    known = torch.from_numpy(known.pixels), torch.tensor(known.labels)
     calibration = images[table.source[table.part == "calibration"]]
-    for who, score in [
-        ("Mahalanobis", peer_detectors.mahalanobis(model, x, attacks, *known)),
-        ("ART BinaryInputDetector", peer_detectors.binary_input_detector(x, attacks, sources)),
-    ]:
+    scores = {"ART BinaryInputDetector": peer_detectors.binary_input_detector(x, attacks, sources)}
+    if trial.name == "resnet20":  # It takes five backward passes for each image.
+        training = open_training_images(material.SHARED / "data/cifar10")
+        known = training.read(range(5000), trial.guard.runner.frame)
+        known = torch.from_numpy(known.pixels), torch.tensor(known.labels)
+        scores["Mahalanobis"] = peer_detectors.mahalanobis(model, x, attacks, *known)
+    for who, score in scores.items():
         trial.judge(who, trial.each(score), score(calibration))
 
 
@@ -130,4 +131,5 @@ if __name__ == "__main__":
         has_peers = "--ours" not in sys.argv and name != "imagenet"
         for part in (our_methods, feature_squeezing, peers) if has_peers else (our_methods,):
             part(trial)
+            trial.images = {k: v for k, v in trial.images.items() if k not in honest.CORRUPTIONS}
             material.record(f"detection-{name}", trial.rows)

@@ -12,7 +12,7 @@ from scoreguard import Classifier
 from scoreguard.images.decode import Frame, decode, encode
 from scoreguard.images.sources import open_images
 
-IMAGES = {"cifar": 1000, "imagenet": 300}
+IMAGES = {"cifar": 500, "imagenet": 100}
 CORRUPTIONS = [
     *("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise"),
     *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "gaussian_blur"),
@@ -50,7 +50,7 @@ def changed(name):
     for codec in (("JPEG", 75), ("JPEG", 50), ("WEBP", 75), ("AVIF", 60)):
         kinds["{} {}".format(*codec)] = saved_as(images, *codec)
     kinds = {title: (each * 255).round().byte() for title, each in kinds.items()}
-    results = Parallel(4)(delayed(corrupted)(images, kind) for kind in CORRUPTIONS)
+    results = Parallel(2)(delayed(corrupted)(images, kind) for kind in CORRUPTIONS)
     kinds |= dict(zip(CORRUPTIONS, results, strict=True))
 
     def correct(levels, labels):
