@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime and Ray, which the tests need, have no build for a newer Python yet.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN = .venv/bin
 
 .PHONY: demo test check benchmark-tools

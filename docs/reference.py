@@ -7,6 +7,7 @@ from pathlib import Path
 import scoreguard
 from scoreguard import attacks, deploy, paper
 from scoreguard.pipeline import demo
+from scoreguard.plugins import signature_of
 
 MEMBERS = {
     "Guard": ("check", "stream", "calibrate", "save"),
@@ -46,7 +47,7 @@ def section(name, thing):
 def arguments(name, thing):
     if name.split(".")[-1] in (*MEMBERS, "AttackResult", "Method", "ScoreguardError"):
         return ""
-    signature = inspect.signature(thing)
+    signature = signature_of(thing)
     plain = [
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]

@@ -45,7 +45,7 @@ class Guard(Checker):
 
     @staticmethod
     @neutral()
-    def attach(detector: Detector, model: Any, views: Views = ()) -> "Guard":
+    def attach(detector: Detector, model: Any, views: Views = ()) -> Guard:
         """Join a detector to `model`, with the saved preprocessing, if it is the right model."""
         classifier, runner = attach(detector.provenance, detector.classes, as_classifier(model))
         transforms = saved_views(detector.provenance, views, runner.frame.shape)
@@ -54,7 +54,7 @@ class Guard(Checker):
     @staticmethod
     def of(
         detector: Detector, classifier: Classifier, runner: Runner, views: Sequence[View]
-    ) -> "Guard":
+    ) -> Guard:
         observer = Observer(views, gate_networks(detector.networks, runner))
         return Guard(detector, runner, observer, classifier)
 
@@ -109,7 +109,7 @@ class Guard(Checker):
         *,
         limit: int | None = None,
         progress: bool = True,
-    ) -> "Guard":
+    ) -> Guard:
         """The same guard, with its threshold set on fresh clean images. No attack runs.
 
         >>> guard.calibrate(images[200:400], fpr=0.01).detector.fpr

@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 import zlib
+from annotationlib import Format
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -40,12 +41,17 @@ def load_function(function: Any, what: str) -> Callable[..., Any]:
     return function
 
 
+def signature_of(thing: Any) -> inspect.Signature:
+    """Its annotations may name what is imported for type checking alone."""
+    return inspect.signature(thing, annotation_format=Format.FORWARDREF)
+
+
 def built(thing: Any) -> Any:
     """What `thing` returns, if it is a class or function that needs no arguments; else itself."""
     if not (inspect.isroutine(thing) or inspect.isclass(thing) or hasattr(thing, "func")):
         return thing
     try:
-        (signature := inspect.signature(thing)).bind()
+        (signature := signature_of(thing)).bind()
     except TypeError:
         return thing
     # A decorator's wrapper takes anything, and needs what the function inside it does.

@@ -196,3 +196,16 @@ def test_onnx_travels_with_its_weights(tmp_path):
     for path in tmp_path.iterdir():
         path.unlink()
     np.testing.assert_allclose(pickle.loads(packed)(IMAGES), LOGITS, atol=1e-4)
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(tmp_path):
+    (tmp_path / "typed.py").write_text(
+        "import material, torch\n"
+        "class Typed(torch.nn.Sequential):\n"
+        "    def forward(self, *, images: Batch) -> Scores:\n"
+        "        return super().forward(images)\n"
+        "def build() -> Network:\n"
+        "    return Typed(material.network())\n"
+    )
+    model = Classifier(f"{tmp_path}/typed.py:build")
+    np.testing.assert_allclose(model(IMAGES), LOGITS, atol=1e-4)

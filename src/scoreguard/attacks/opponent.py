@@ -29,7 +29,7 @@ class Opponent:
     """The logits of clean images that pass with room to spare, shaped (N, passes, classes)."""
 
     @staticmethod
-    def of(checker: Checker, clean: Observed, *, is_copy: bool = False) -> "Opponent":
+    def of(checker: Checker, clean: Observed, *, is_copy: bool = False) -> Opponent:
         """With `is_copy`, the real detector will differ, so aim well inside the clean scores."""
         detector, device = checker.detector, checker.runner.device
         scale = float(detector.calibration.std()) or 1.0

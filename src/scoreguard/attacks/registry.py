@@ -93,7 +93,7 @@ def parse_number(text: str) -> float:
     try:
         if math.isfinite(number := float(numerator) / (float(denominator) if slash else 1)):
             return number
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         pass
     raise InputError(f"{text!r} is not a number, such as 0.03 or 8/255")
 

@@ -29,11 +29,11 @@ class Sample:
     targets: Tensor | None = None
 
     @staticmethod
-    def of(runner: Runner, images: Tensor, labels: Tensor) -> "Sample":
+    def of(runner: Runner, images: Tensor, labels: Tensor) -> Sample:
         return Sample(runner, images, labels, _scores(runner, images))
 
     @staticmethod
-    def read(model: Any, images: Any, labels: Any) -> "Sample":
+    def read(model: Any, images: Any, labels: Any) -> Sample:
         classifier = as_classifier(model)
         opened = open_images(images, labels, channels=classifier.inputs.channels)
         runner = classifier.runner_for(opened)
@@ -51,7 +51,7 @@ class Sample:
     def correct(self) -> Tensor:
         return (self.logits.argmax(dim=1) == self.labels) & self.logits.isfinite().all(dim=1)
 
-    def aimed_at(self, targets: Any) -> "Sample":
+    def aimed_at(self, targets: Any) -> Sample:
         """`targets` is one class, or one for each image, as indices or as the model's names."""
         given, names = (
             np.ravel(to_numpy(targets) if torch.is_tensor(targets) else targets),
@@ -73,7 +73,7 @@ class Sample:
             )
         return replace(self, targets=classes)
 
-    def select(self, rows: Tensor | slice) -> "Sample":
+    def select(self, rows: Tensor | slice) -> Sample:
         chosen: Any = {k: v[rows] for k, v in vars(self).items() if isinstance(v, Tensor)}
         return replace(self, **chosen)
 

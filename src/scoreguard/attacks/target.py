@@ -33,7 +33,7 @@ class Search:
     """Each image's own random state, so that no result depends on its batch mates."""
 
     @staticmethod
-    def begin(originals: Tensor, labels: Tensor, goals: Tensor, seed: int) -> "Search":
+    def begin(originals: Tensor, labels: Tensor, goals: Tensor, seed: int) -> Search:
         checksums = [zlib.crc32(image.tobytes(), seed % 2**32) for image in originals.cpu().numpy()]
         stream = torch.tensor(checksums, device=labels.device) % (_PRIME - 1) + 1
         originals, zeros = originals.to(labels.device), torch.zeros_like(labels)

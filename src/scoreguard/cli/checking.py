@@ -61,7 +61,7 @@ def check(
     raise Exit(2 if counts["error"] else 1 if counts["flagged"] else 0)
 
 
-def _rows(detector: "Detector", table: Path) -> Iterator[tuple[list[str], "Verdicts"]]:
+def _rows(detector: Detector, table: Path) -> Iterator[tuple[list[str], Verdicts]]:
     from scoreguard.scores.user_tables import read_scores
 
     given = read_scores(table)

@@ -82,7 +82,7 @@ class _ModelOptions:
     preprocess: Preprocess = None
     device: Device = None
 
-    def classifier(self, **more: Any) -> "Classifier":
+    def classifier(self, **more: Any) -> Classifier:
         required(self.model, "--model")
         from scoreguard.models.classifier import Classifier
 
@@ -90,7 +90,7 @@ class _ModelOptions:
             self.model, weights=self.weights, preprocess=self.preprocess, device=self.device, **more
         )
 
-    def beside(self, names: list[str] | None) -> "list[Classifier]":
+    def beside(self, names: list[str] | None) -> list[Classifier]:
         """Other models, on the same device."""
         from scoreguard.models.classifier import Classifier
 
@@ -106,7 +106,7 @@ class NewModel(_ModelOptions):
     size: Annotated[str | None, Option(help="Its input size, such as 224 or 96x128 (HxW).")] = None
     class_names: ClassNames = None
 
-    def described(self) -> "Classifier":
+    def described(self) -> Classifier:
         sides = [
             int(side) for side in numbers(self.size and self.size.lower().replace("x", ",")) or ()
         ]
@@ -127,12 +127,12 @@ class Saved(_ModelOptions):
     views: Annotated[str, Option(help="Your own views again, as file.py:function,...")] = ""
     fpr: Annotated[float | None, Option(help="A false-alarm rate in place of its own.")] = None
 
-    def detector(self) -> "Detector":
+    def detector(self) -> Detector:
         from scoreguard.detection.detector import Detector
 
         return Detector.load(self.path).with_fpr(self.fpr)
 
-    def guard(self) -> "Guard":
+    def guard(self) -> Guard:
         detector, classifier = self.detector(), self.classifier()
         from scoreguard.guard import Guard
 

@@ -105,7 +105,7 @@ class GuardModule(nn.Module):
         self.register_buffer("place", torch.zeros(0, device=guard.runner.device), persistent=False)
         self.train(False)
 
-    def train(self, mode: bool = True) -> "GuardModule":
+    def train(self, mode: bool = True) -> GuardModule:
         """Does nothing: a parent's training mode must not reach the classifier's batch norm."""
         self.training = self.classifier.training = self.decision.training = False
         return self

@@ -75,7 +75,7 @@ class Detector:
         *,
         C: float | None = None,
         gamma: float | None = None,
-    ) -> "Detector":
+    ) -> Detector:
         """Fit on scores shaped (images, classes) or (images, 1 + views, classes), or their files.
 
         A quarter of the clean rows are held back for calibration. Adversarial rows are taken to
@@ -95,7 +95,7 @@ class Detector:
         fpr: float,
         tuning: Tuning,
         networks: Mapping[str, Mapping[str, Array]] | None = None,
-    ) -> "Detector":
+    ) -> Detector:
         """Fit on the table's fitting part, and calibrate on its calibration part.
 
         `networks` holds the weights behind the table's gate columns, which are otherwise unused.
@@ -132,7 +132,7 @@ class Detector:
         detector, columns = self._for(given)
         return detector.judge(logits, columns, errors)
 
-    def calibrate(self, clean_scores: Any, fpr: float | None = None) -> "Detector":
+    def calibrate(self, clean_scores: Any, fpr: float | None = None) -> Detector:
         """The same detector, with its threshold set on fresh scores. Only clean rows are used.
 
         >>> detector.calibrate(clean_scores, fpr=0.01).fpr
@@ -143,7 +143,7 @@ class Detector:
         rows = self.expectation.calibrating(given, logits)
         return detector.calibrated_on(logits[rows], {k: v[rows] for k, v in columns.items()}, fpr)
 
-    def on_scores_alone(self) -> "Detector":
+    def on_scores_alone(self) -> Detector:
         """The detector less the gates that read pixels, with the same false-alarm rate."""
         if not self.gates:
             return self
@@ -155,7 +155,7 @@ class Detector:
         calibration = self.gates[SCORES].calibration
         return replace(self, calibration=calibration, provenance=provenance, flawed={}, gates={})
 
-    def _for(self, given: UserTable | ScoreTable) -> tuple["Detector", Columns]:
+    def _for(self, given: UserTable | ScoreTable) -> tuple[Detector, Columns]:
         """A table serves all gates only if the detector's own networks made its columns."""
         if isinstance(given, ScoreTable) and given.provenance.gates == self.provenance.gates:
             return self, given.gates
@@ -176,7 +176,7 @@ class Detector:
         storage.write(path, header, {**arrays, "calibration": self.calibration})
 
     @staticmethod
-    def load(path: PathLike) -> "Detector":
+    def load(path: PathLike) -> Detector:
         header, arrays = storage.read(path)
         if header.method not in METHODS:
             raise DetectorFileError(
@@ -297,7 +297,7 @@ class Detector:
 
     def calibrated_on(
         self, logits: NDArray[Any], columns: Columns, fpr: float | None = None
-    ) -> "Detector":
+    ) -> Detector:
         scores = self.gate_scores(logits, columns)
         judged = np.isfinite(joint := joined(self.gates, scores))
         gates = {
@@ -307,13 +307,13 @@ class Detector:
         renewed = replace(self, calibration=np.sort(joint[judged]), gates=gates)
         return renewed.with_fpr(self.fpr if fpr is None else fpr)
 
-    def with_fpr(self, fpr: float | None) -> "Detector":
+    def with_fpr(self, fpr: float | None) -> Detector:
         if fpr is None:
             return self
         require_enough(len(self.calibration), fpr)
         return replace(self, fpr=fpr)
 
-    def converted(self, convert: Callable[[Any], Array]) -> "Detector":
+    def converted(self, convert: Callable[[Any], Array]) -> Detector:
         """The detector with each of its arrays passed through `convert`, as to make tensors."""
 
         def each(part: Any) -> Any:

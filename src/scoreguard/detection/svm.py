@@ -61,7 +61,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.features)
 
-    def __getitem__(self, rows: Any) -> "Rows":
+    def __getitem__(self, rows: Any) -> Rows:
         return Rows(*(values[rows] for values in vars(self).values()))
 
 

@@ -52,15 +52,15 @@ class Verdicts:
     @overload
     def __getitem__(self, rows: int) -> Verdict: ...
     @overload
-    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Verdicts": ...
-    def __getitem__(self, rows: Any) -> "Verdict | Verdicts":
+    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> Verdicts: ...
+    def __getitem__(self, rows: Any) -> Verdict | Verdicts:
         if isinstance(rows, int | np.integer):
             *plain, logits = vars(self).values()
             return Verdict(*(values.item(int(rows)) for values in plain), logits[rows])  # type: ignore[call-arg]
         return Verdicts(**{name: values[rows] for name, values in vars(self).items()})
 
     @staticmethod
-    def join(parts: Sequence["Verdicts"]) -> "Verdicts":
+    def join(parts: Sequence[Verdicts]) -> Verdicts:
         return Verdicts(
             *map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True))
         )

@@ -145,7 +145,7 @@ def _refuse_outputs(path: Path, outputs: Sequence[str], overwrite: bool) -> None
 def _read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return None
 
 

@@ -45,7 +45,7 @@ class Shard:
     copy: int = 0
     """Above 0, the images are first shifted and shaded a little, to stand in for further ones."""
 
-    def select(self, rows: NDArray[np.int64]) -> "Shard":
+    def select(self, rows: NDArray[np.int64]) -> Shard:
         chosen: Any = {k: v[rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **chosen)
 

@@ -80,7 +80,7 @@ class Survey:
         turn = np.where(is_rare, np.cumsum(is_rare), np.cumsum(~is_rare))
         return order[np.argsort(turn, kind="stable")]
 
-    def without(self, digests: NDArray[np.uint64], why: str) -> "Survey":
+    def without(self, digests: NDArray[np.uint64], why: str) -> Survey:
         kept = ~np.isin(self.digests, digests)
         if kept.all():
             return self

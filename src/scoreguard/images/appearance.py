@@ -78,7 +78,7 @@ def _transform(profile: bytes, mode: str) -> Any:
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, ImageCms.PyCMSError):
+    except OSError, ImageCms.PyCMSError:
         return None
     colours = Image.frombytes(mode, (256, 256), np.random.default_rng(0).bytes(4 * 256 * 256))
     change = ImageChops.difference(transform.apply(colours), colours.convert("RGB"))

@@ -40,7 +40,7 @@ class ImageSet:
     """What the images are read from, which no output may replace."""
 
     @staticmethod
-    def join(parts: Sequence["ImageSet"]) -> "ImageSet":
+    def join(parts: Sequence[ImageSet]) -> ImageSet:
         places = [(part, row) for part in parts for row in range(len(part))]
         return ImageSet(len(places), lambda row: places[row][0].fetch(places[row][1]))
 
@@ -66,7 +66,7 @@ class ImageSet:
         for start in range(0, len(chosen), size):
             yield self.read(chosen[start : start + size], frame)
 
-    def sample(self, limit: int | None, seed: int) -> "ImageSet":
+    def sample(self, limit: int | None, seed: int) -> ImageSet:
         """A random `limit` images in their stored order, since data is often sorted by class."""
         if limit is not None and limit < 1:
             raise InputError(f"limit must be at least 1, not {limit}")
@@ -74,7 +74,7 @@ class ImageSet:
             return self
         return self.subset(np.sort(np.random.default_rng(seed).choice(self.count, limit, False)))
 
-    def subset(self, indices: Indices) -> "ImageSet":
+    def subset(self, indices: Indices) -> ImageSet:
         return replace(
             self,
             count=len(indices),

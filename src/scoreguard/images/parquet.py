@@ -26,7 +26,7 @@ def has_labels(path: Path) -> bool:
     try:
         names = [key for key in LABEL_KEYS if key in pq.read_schema(path).names][:1]
         labels = pq.read_table(path, columns=names).columns
-    except (pa.ArrowException, OSError):
+    except pa.ArrowException, OSError:
         return False
     return any(label not in (None, -1) for column in labels for label in column.to_pylist())
 
@@ -114,5 +114,5 @@ def _class_names(schema: pa.Schema, label: str | None) -> tuple[str, ...] | None
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return tuple(map(str, features[label]["names"]))
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         return None

@@ -1,7 +1,6 @@
 """Calling a network the way it wants to be called: layout, type, normalisation, batch size."""
 
 import copy
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from scoreguard.errors import ModelError, describe
 from scoreguard.models.context import is_out_of_memory
 from scoreguard.models.inputs import Inputs
 from scoreguard.models.outputs import unwrap
+from scoreguard.plugins import signature_of
 from scoreguard.scores.provenance import Normalisation
 
 _USUAL_SIDES = (224, 32, 28, 299)
@@ -47,7 +47,7 @@ class Adapter(nn.Module):
             self.register_buffer(name, tensor)
         self.to(convention.device)
 
-    def around(self, network: nn.Module) -> "Adapter":
+    def around(self, network: nn.Module) -> Adapter:
         """The same adapter around another network."""
         other = copy.copy(self)
         other._modules = {}
@@ -132,8 +132,8 @@ def _keyword(network: Any) -> str | None:
     """The name under which a network takes images, where it does not take them first."""
     call = network.forward if isinstance(network, nn.Module) else network
     try:
-        parameters = list(inspect.signature(call).parameters.values())
-    except (TypeError, ValueError):
+        parameters = list(signature_of(call).parameters.values())
+    except TypeError, ValueError:
         return None
     if not parameters or parameters[0].kind not in (
         parameters[0].KEYWORD_ONLY,

@@ -130,7 +130,7 @@ class Classifier:
         ]
         return np.concatenate(parts)
 
-    def bound(self, frame: Frame, normalisation: Normalisation | None) -> "Classifier":
+    def bound(self, frame: Frame, normalisation: Normalisation | None) -> Classifier:
         """The same model for images in `frame`, with `normalisation` in place of its own."""
         transform = self.inputs.transform
         is_same_size = self.inputs.size in (None, frame.shape[1:])

@@ -31,7 +31,7 @@ class Surrogate:
     is_named: bool
 
     @staticmethod
-    def of(model: Classifier, other: Runner) -> "Surrogate":
+    def of(model: Classifier, other: Runner) -> Surrogate:
         runner = model.runner_for(from_array(probe_images(other.frame.shape), other.frame.channels))
         if not runner.has_gradients:
             raise ModelError(f"the surrogate {model.name} gives no gradients")

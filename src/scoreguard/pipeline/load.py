@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 @overload
 def load(path: PathLike) -> Detector: ...
 @overload
-def load(path: PathLike, model: Any, *, views: Any = ()) -> "Guard": ...
-def load(path: PathLike, model: Any = None, *, views: Any = ()) -> "Detector | Guard":
+def load(path: PathLike, model: Any, *, views: Any = ()) -> Guard: ...
+def load(path: PathLike, model: Any = None, *, views: Any = ()) -> Detector | Guard:
     """With `model`, a `Guard` that checks images. Without, a `Detector` that needs no torch.
 
     Any other model than the fitted one is refused. `views` takes your own view functions again.

@@ -50,9 +50,7 @@ class ScoreTable:
     """What each gate that reads the pixels makes of the image."""
 
     @staticmethod
-    def of(
-        logits: NDArray[Any], source: Any, part: Any, attack: Any, **others: Any
-    ) -> "ScoreTable":
+    def of(logits: NDArray[Any], source: Any, part: Any, attack: Any, **others: Any) -> ScoreTable:
         """Build a table from columns or from single values that stand for a whole column."""
         given = {"success": True, "label": -1, "l2": np.nan, "linf": np.nan, **others}
         given |= {"source": source, "part": part, "attack": attack}
@@ -64,7 +62,7 @@ class ScoreTable:
         return ScoreTable(**dict(zip(_COLUMNS, columns, strict=True)), logits=logits)
 
     @staticmethod
-    def join(tables: Sequence["ScoreTable"]) -> "ScoreTable":
+    def join(tables: Sequence[ScoreTable]) -> ScoreTable:
         names = (*_COLUMNS, "logits")
         columns = {name: np.concatenate([vars(table)[name] for table in tables]) for name in names}
         gates = {name: np.concatenate([t.gates[name] for t in tables]) for name in tables[0].gates}
@@ -73,7 +71,7 @@ class ScoreTable:
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, rows: Any) -> "ScoreTable":
+    def __getitem__(self, rows: Any) -> ScoreTable:
         columns = {name: vars(self)[name][rows] for name in (*_COLUMNS, "logits")}
         return replace(self, **columns, gates={k: v[rows] for k, v in self.gates.items()})
 
@@ -94,7 +92,7 @@ class ScoreTable:
         present = dict.fromkeys(self.attack[self.is_attacked].tolist())
         return list({name: None for name in self.provenance.attacks if name in present} | present)
 
-    def with_views(self, positions: Sequence[int]) -> "ScoreTable":
+    def with_views(self, positions: Sequence[int]) -> ScoreTable:
         """Keep the image itself and the views at these positions, counted from 0."""
         logits, old = (
             self.logits[:, [0, *(position + 1 for position in positions)]],
@@ -126,7 +124,7 @@ class ScoreTable:
             )
 
     @staticmethod
-    def read(path: PathLike) -> "ScoreTable":
+    def read(path: PathLike) -> ScoreTable:
         table = read_parquet(Path(path))
         if not is_ours(table):
             raise InputError(f"{path} is not a score table that scoreguard wrote")

@@ -45,7 +45,7 @@ class UserTable:
     source: NDArray[np.str_] | None = None
     success: NDArray[np.bool_] | None = None
 
-    def __getitem__(self, rows: NDArray[np.bool_]) -> "UserTable":
+    def __getitem__(self, rows: NDArray[np.bool_]) -> UserTable:
         arrays: Any = {k: v[rows] for k, v in vars(self).items() if hasattr(v, "shape")}
         return replace(self, **arrays, names=self.names and list(compress(self.names, rows)))
 

@@ -35,7 +35,7 @@ class TextureNetwork(nn.Module):
         self.head = nn.Linear(_WIDTHS[-1], 1)
 
     @staticmethod
-    def of(weights: Weights, channels: int, device: torch.device) -> "TextureNetwork":
+    def of(weights: Weights, channels: int, device: torch.device) -> TextureNetwork:
         with torch.device("meta"):
             network = TextureNetwork(channels)
         # Flattened, since even a size-1 axis's stride can select a kernel that rounds otherwise.
@@ -52,7 +52,7 @@ class TextureNetwork(nn.Module):
 
     def weights(self) -> Weights:
         """What `of` takes, from a network that was trained with batch norm."""
-        folded = map(nn.utils.fuse_conv_bn_eval, self.eval().layers, self.norms)  # type: ignore[arg-type]
+        folded = map(nn.utils.fuse_conv_bn_eval, self.eval().layers, self.norms, strict=True)  # type: ignore[arg-type]
         plain = nn.ModuleDict({"layers": nn.ModuleList(folded), "head": self.head})
         return {name: tensor.contiguous().numpy() for name, tensor in plain.state_dict().items()}
 

@@ -35,12 +35,12 @@ class _Glance:
     lead: float
 
     @staticmethod
-    def of(pixels: Pixels, logits: NDArray[np.float32]) -> "_Glance":
+    def of(pixels: Pixels, logits: NDArray[np.float32]) -> _Glance:
         second, first = np.partition(logits, -2)[-2:]
         thumbnail = F.adaptive_avg_pool2d(torch.tensor(pixels), 4).numpy()
         return _Glance(thumbnail, int(logits.argmax()), float(first - second))
 
-    def vouches_for(self, other: "_Glance") -> bool:
+    def vouches_for(self, other: _Glance) -> bool:
         """An equal label alone is not enough. A harmless frame may be chosen for its label, and
         a reading that dilutes a perturbation may keep the wrong label and still pass."""
         return (

@@ -24,7 +24,7 @@ class View:
             return LIBRARY[self.name](images).clamp(0, 1)
         try:
             viewed = self._of(images)
-        except (RuntimeError, TypeError):
+        except RuntimeError, TypeError:
             if images.is_cpu and not images.requires_grad:
                 raise
             viewed = self._of(images.detach().cpu()).to(images)  # It may be written in NumPy.

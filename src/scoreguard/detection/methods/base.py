@@ -15,7 +15,7 @@ from scoreguard.scores.table import ScoreTable
 
 Fitted = Callable[[Array], Array]
 """A dataclass of arrays and floats, which is all that the detector file stores."""
-METHODS: dict[str, "Method"] = {}
+METHODS: dict[str, Method] = {}
 
 
 class Method:
@@ -77,7 +77,7 @@ class Method:
         return features, self.fit_rule(rows, tuning)
 
 
-def method_for(method: "str | Method | type[Method]") -> Method:
+def method_for(method: str | Method | type[Method]) -> Method:
     name = getattr(method, "name", method)
     if name not in METHODS:
         raise InputError(f"method must be one of {', '.join(METHODS)}, not {name!r}")
