@@ -14,32 +14,32 @@ IMAGENET_SURROGATES = {
     "resnet50": "timm:resnet50.a1_in1k",
     "vit": "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k",
 }
-# How many correctly classified images each kind of attack gets.
+# How many correctly classified images each kind of attack gets. Short is at most 20 steps.
 SIZES = {
-    "cifar": {"one step": 600, "transfer": 200, "gradients": 100, "square": 100, "walks": 60},
-    "imagenet": {"one step": 200, "transfer": 100, "gradients": 60, "square": 0, "walks": 0},
+    "cifar": {"one step": 600, "transfer": 200, "short": 100, "long": 100, "walks": 60},
+    "imagenet": {"one step": 200, "transfer": 100, "short": 60, "long": 0, "walks": 0},
 }
 QUERY_STEPS = 1000
 
 
 def standard_suite(model, x, y, sizes):
-    one_step, iterative = sizes["one step"], sizes["gradients"]
+    one_step, short, long = sizes["one step"], sizes["short"], sizes["long"]
     short_bim = attacks.tune_epsilon(attacks.BIM(steps=20), model, x[:50], y[:50], success=0.93)
     return {
         "FGSM 50%": (attacks.tune_epsilon(attacks.FGSM(), model, x, y, success=0.5), one_step),
         "FGSM 8/255": (attacks.FGSM(epsilon=8 / 255), one_step),
-        "BIM": (attacks.BIM(epsilon=short_bim.epsilon), iterative),
-        "PGD 2/255": (attacks.PGD(epsilon=2 / 255), iterative),
-        "PGD 8/255": (attacks.PGD(epsilon=8 / 255), iterative),
-        "CW": (attacks.CarliniWagner(), iterative),
-        "CW 5": (attacks.CarliniWagner(confidence=5), iterative),
+        "BIM": (attacks.BIM(epsilon=short_bim.epsilon), long),
+        "PGD 2/255": (attacks.PGD(epsilon=2 / 255), short),
+        "PGD 8/255": (attacks.PGD(epsilon=8 / 255), short),
+        "CW": (attacks.CarliniWagner(), long),
+        "CW 5": (attacks.CarliniWagner(confidence=5), long),
         "Boundary": (attacks.Boundary(steps=QUERY_STEPS), sizes["walks"]),
     }
 
 
 def plan(name, model, x, y, sizes):
     """{attacker: {title: (attack, images)}}"""
-    transferred, iterative, walks = sizes["transfer"], sizes["gradients"], sizes["walks"]
+    transferred, long, walks = sizes["transfer"], sizes["long"], sizes["walks"]
     others = {each: material.model_name(each) for each in material.CIFAR_MODELS if each != name}
     surrogates, levels = (IMAGENET_SURROGATES, (8, 16)) if name == "imagenet" else (others, (4, 8))
     found = {}
@@ -51,15 +51,15 @@ def plan(name, model, x, y, sizes):
             for kind, attack in {"plain": replace(diverse, diversity=0), "diverse": diverse}.items()
         }
     return found | {
-        "input-diverse": {"8/255": (attacks.Momentum(mirror=True), iterative)},
+        "input-diverse": {"8/255": (attacks.Momentum(mirror=True), sizes["short"])},
         "APGD": {
-            f"{loss} {level}/255": (attacks.APGD(epsilon=level / 255, loss=loss), iterative)
+            f"{loss} {level}/255": (attacks.APGD(epsilon=level / 255, loss=loss), long)
             for loss in ("ce", "dlr")
             for level in (4, 8)
         },
-        "Square": {"8/255": (attacks.Square(steps=QUERY_STEPS), sizes["square"])},
+        "Square": {"8/255": (attacks.Square(steps=QUERY_STEPS), long)},
         "HopSkipJump": {"": (attacks.HopSkipJump(steps=15), walks)},
-        "patch": {"5%": (attacks.Patch(), iterative)},
+        "patch": {"5%": (attacks.Patch(), long)},
         STANDARD: standard_suite(model, x, y, sizes),
     }
 
