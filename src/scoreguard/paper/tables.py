@@ -104,6 +104,6 @@ def _detection(table: ScoreTable, method: Method) -> dict[str, Rate]:
     spread = [accuracy_and_f1(called[rows.ravel()], attacked[rows.ravel()]) for rows in resamples]
     low, high = np.quantile(spread, [0.025, 0.975], axis=0).tolist()
     if (called == attacked).all():  # Then every resample is faultless, which proves too much.
-        low = [rate(called == attacked).low] * 2
+        low = [rate(called == attacked).low or 0.0] * 2
     figures = zip(("accuracy", "f1"), accuracy_and_f1(called, attacked), low, high, strict=True)
     return {name: Rate(value, least, most, len(test)) for name, value, least, most in figures}

@@ -62,12 +62,12 @@ def train(
         for step in range(first, steps):
             # Every draw follows from the step's number, so a resumed run equals an unbroken one.
             epoch, turn = divmod(step, per_epoch)
-            rows = np.random.default_rng([seed, epoch]).permutation(len(pixels))
-            rows = rows[turn * _BATCH : (turn + 1) * _BATCH]
+            order = np.random.default_rng([seed, epoch]).permutation(len(pixels))
+            rows = torch.from_numpy(order[turn * _BATCH : (turn + 1) * _BATCH])
             torch.manual_seed(seed * steps + step)
             if is_narrow and step == narrow_steps:
                 trainer = start(grown(trainer.network, network(name)))
-            batch = _augmented(pixels[rows], torch.from_numpy((rows + epoch) % 2 == 0))
+            batch = _augmented(pixels[rows], (rows + epoch) % 2 == 0)
             side = next((side for share, side in sides if step < share * steps), 32)
             batch = F.interpolate(batch, side, mode="bicubic", antialias=True)
             trainer.step(step, batch, labels[rows], _LOSS)
