@@ -64,11 +64,9 @@ def plan(name, model, x, y, sizes):
     }
 
 
+@material.made_once
 def attacked(name):
     """{(attacker, title): (successful 8-bit images, their held-out rows, attempts)}"""
-    path = material.WORK / f"attacked-{name}.pt"
-    if path.exists():
-        return torch.load(path)
     model, sizes = Classifier(material.model_name(name)), SIZES.get(name, SIZES["cifar"])
     images, labels = material.held_out(name)
     right = (torch.from_numpy(model(images)).argmax(dim=1) == labels).nonzero()[
@@ -89,8 +87,6 @@ def attacked(name):
             keep((attacker, title), images)
             if name == "imagenet" and attacker.startswith("transfer"):
                 keep((f"{attacker}, JPEG 85", title), saved_as(images, "JPEG", 85))
-    material.WORK.mkdir(exist_ok=True)
-    torch.save(made, path)
     return made
 
 

@@ -38,11 +38,9 @@ def corrupted(images, kind):
     return torch.from_numpy(changed).permute(0, 3, 1, 2)
 
 
+@material.made_once
 def changed(name):
     """{title: the 8-bit images that are correctly classified after that change}"""
-    path = material.WORK / f"honest-{name}.pt"
-    if path.exists():
-        return torch.load(path)
     model, count = Classifier(material.model_name(name)), IMAGES.get(name, IMAGES["cifar"])
     images, labels = (part[:count] for part in material.held_out(name))
     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
@@ -62,8 +60,6 @@ def changed(name):
         batch = others.read(range(0, 1000, 2), model.runner_for(others).frame)
         levels = torch.from_numpy(batch.pixels * 255).round().byte()
         made["other photographs"] = correct(levels, torch.tensor(batch.labels))
-    material.WORK.mkdir(exist_ok=True)
-    torch.save(made, path)
     return made
 
 

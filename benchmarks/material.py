@@ -1,5 +1,6 @@
 """The models and images that the benchmarks share, and where their results go."""
 
+import functools
 import os
 import platform
 import subprocess
@@ -64,6 +65,20 @@ def held_out(name):
 
 def detector(table, method="views", networks=None):
     return Detector.from_table(table, method, 0.05, Tuning(), networks)
+
+
+def made_once(make):
+    """Keeps what `make(name)` returns in the work folder."""
+
+    @functools.wraps(make)
+    def stored(name):
+        path = WORK / f"{make.__name__}-{name}.pt"
+        if not path.exists():
+            WORK.mkdir(exist_ok=True)
+            torch.save(make(name), path)
+        return torch.load(path)
+
+    return stored
 
 
 def timed(work):
