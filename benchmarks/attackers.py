@@ -17,6 +17,7 @@ IMAGENET_SURROGATES = {
 # How many correctly classified images each kind of attack gets. Short is at most 20 steps.
 SIZES = {
     "cifar": {"one step": 600, "transfer": 200, "short": 100, "long": 100, "walks": 60},
+    "animals": {"one step": 300, "transfer": 200, "short": 100, "long": 60, "walks": 0},
     "imagenet": {"one step": 200, "transfer": 100, "short": 60, "long": 0, "walks": 0},
 }
 QUERY_STEPS = 1000
@@ -37,13 +38,19 @@ def standard_suite(model, x, y, sizes):
     }
 
 
+def surrogates(name):
+    if name == "animals":
+        return {"resnet18": f"{material.ANIMALS}:resnet18"}
+    others = {each: material.model_name(each) for each in material.CIFAR_MODELS if each != name}
+    return IMAGENET_SURROGATES if name == "imagenet" else others
+
+
 def plan(name, model, x, y, sizes):
     """{attacker: {title: (attack, images)}}"""
     transferred, long, walks = sizes["transfer"], sizes["long"], sizes["walks"]
-    others = {each: material.model_name(each) for each in material.CIFAR_MODELS if each != name}
-    surrogates, levels = (IMAGENET_SURROGATES, (8, 16)) if name == "imagenet" else (others, (4, 8))
+    levels = (8, 16) if name in material.PHOTO_MODELS else (4, 8)
     found = {}
-    for other, path in surrogates.items():
+    for other, path in surrogates(name).items():
         diverse = attacks.Transfer(Classifier(path))
         found[f"transfer from {other}"] = {
             f"{level}/255, {kind}": (replace(attack, epsilon=level / 255), transferred)
@@ -54,10 +61,10 @@ def plan(name, model, x, y, sizes):
         "input-diverse": {"8/255": (attacks.Momentum(mirror=True), sizes["short"])},
         "APGD": {
             f"{loss} {level}/255": (attacks.APGD(epsilon=level / 255, loss=loss), long)
-            for loss in ("ce", "dlr")
+            for loss in (("ce",) if name == "animals" else ("ce", "dlr"))
             for level in (4, 8)
         },
-        "Square": {"8/255": (attacks.Square(steps=QUERY_STEPS), long)},
+        "Square": {"8/255": (attacks.Square(steps=QUERY_STEPS), long if walks else 0)},
         "HopSkipJump": {"": (attacks.HopSkipJump(steps=15), walks)},
         "patch": {"5%": (attacks.Patch(), long)},
         STANDARD: standard_suite(model, x, y, sizes),

@@ -1,46 +1,155 @@
-"""The full audit of each method: python benchmarks/evasion.py [MODEL ...]"""
+"""A guard with and without a hardened copy: what it catches, recovers and lets through.
+
+python benchmarks/evasion.py [MODEL ...] [detection] [audit] [apgd]
+"""
 
 import sys
-from dataclasses import replace
+import warnings
 
+import attackers
+import honest
 import material
+import numpy as np
+import torch
+from detection import FEWEST_SUCCESSES
+from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 
 import scoreguard
+from scoreguard.attacks.geometry import round_within_box
+from scoreguard.deploy import GuardModule
+from scoreguard.detection.calibration import p_values
 from scoreguard.evaluation.metrics import Audit
+from scoreguard.evaluation.rates import mean_rate, rate
+from scoreguard.guard import Guard
 from scoreguard.records import from_json
-from scoreguard.report.wording import audit_summary
+from scoreguard.report.wording import audit_summary, counted, percent
 from scoreguard.scores.table import ScoreTable
-from scoreguard.views import Observer
 
-IMAGES = 40
-
-
-def guards(run, model):
-    """A guard for each method, from one run's score table."""
-    guard = scoreguard.load(run / "detector.safetensors", model)
-    table = ScoreTable.read(run / "scores.parquet")
-    plain = replace(guard, observer=Observer())
-    return {
-        **{m: replace(plain, detector=material.detector(table, m)) for m in ("margin", "paper")},
-        "views": guard,
-    }
+STEPS = {"resnet20": 7812, "resnet18": 2600, "animals": 312}
+"""The default, or what two cores do within 45 minutes."""
+AUDITED = {"animals": 50}
+SPLITS = 1000
 
 
-for name in sys.argv[1:] or ("resnet20", "resnet18"):
-    model, own = (
-        scoreguard.Classifier(material.model_name(name)),
-        material.WORK / f"attacker-{name}",
-    )
-    defenders = guards(material.default_fit(name), model)
-    if not (own / "detector.safetensors").exists():
-        images, views = material.archive(range(4000, 4500)), defenders["views"].views
-        scoreguard.fit(model, images, seed=1, views=views, audit=False, out=own)
-    copies = guards(own, model)
-    for method, guard in defenders.items():
-        images = material.archive(material.HELD_OUT)
-        result = scoreguard.audit(
-            guard, images, limit=IMAGES, attacker_guard=copies[method], progress=False
+class Trial:
+    def __init__(self, name):
+        self.name, self.model = name, scoreguard.Classifier(material.model_name(name))
+        self.training = (
+            material.SHARED / "data" / ("imagenet-1000" if name == "animals" else "cifar10")
         )
-        print(name, method, "median L2", result["median_l2"], result["first_evaded_by"])
+        options = "--harden", self.training, "--harden-steps", STEPS[name]
+        self.guards = self.both(material.fit_once(f"hardened-{name}", name, *options))
+        self.images, self.labels = material.held_out(name)
+        right = torch.from_numpy(self.model(self.images)).argmax(dim=1) == self.labels
+        self.victims = [
+            part[right][: AUDITED.get(name, 200)] for part in (self.images, self.labels)
+        ]
+
+    def both(self, run):
+        """The run's guard, and one from the same score table without the copy."""
+        guard = scoreguard.load(run / "detector.safetensors", self.model)
+        networks = {k: v for k, v in guard.detector.networks.items() if k != "copy"}
+        plain = material.detector(ScoreTable.read(run / "scores.parquet"), networks=networks)
+        views = guard.observer.views
+        return {
+            "hardened": guard,
+            "no copy": Guard.of(plain, guard.classifier, guard.runner, views),
+        }
+
+    def verdicts(self, images):
+        guard = self.guards["hardened"]
+        seen = guard.observer.pixels(guard.runner, images.numpy())
+        return {who: each.detector.judge(*seen) for who, each in self.guards.items()}
+
+
+def detection(trial):
+    groups, rows = {}, {}
+    for key, (levels, sources, _) in attackers.attacked(trial.name).items():
+        if len(levels) >= FEWEST_SUCCESSES:
+            groups.setdefault(key[0], []).append((trial.verdicts(levels / 255), sources.numpy()))
+    clean = trial.verdicts(trial.images)
+    jpeg = trial.verdicts(honest.saved_as(trial.images[:1000], "JPEG", 50))
+    for who, guard in trial.guards.items():
+        print(f"\n{trial.name}, {who}: caught at 5% and 1% false alarms; label recovered")
+        for attacker, parts in groups.items():
+            verdicts, sources = [each[who] for each, _ in parts], [rows for _, rows in parts]
+            hits = [[each.p_value <= fpr for each in verdicts] for fpr in (0.05, 0.01)]
+            truths = (trial.labels.numpy()[each] for each in sources)
+            hits.append([v.recovered_label == y for v, y in zip(verdicts, truths, strict=True)])
+            rates = rows[f"{who}: {attacker}"] = [mean_rate(each, sources) for each in hits]
+            print(f"  {attacker:34}{counted(rates[0], 1):>16}", *(percent(r, 1) for r in rates[1:]))
+        alarms = {
+            "clean": rate(clean[who].flagged),
+            "JPEG 50": rate(jpeg[who].flagged[jpeg[who].label == trial.labels[:1000].numpy()]),
+        }
+        mean = over_splits(guard.detector.calibration, clean[who].score)
+        print("  False alarms:", *(f"{k} {counted(v, 1)};" for k, v in alarms.items()), end=" ")
+        print(f"over {SPLITS} splits {mean:.2%}")
+        rows[f"{who}: false alarms"] = alarms | {"over splits": mean}
+    return rows
+
+
+def over_splits(calibration, fresh):
+    """The mean false-alarm rate when the calibration images are drawn anew from all clean ones."""
+    rng, scores, count = np.random.default_rng(0), np.r_[calibration, fresh], len(calibration)
+    orders = (rng.permutation(scores) for _ in range(SPLITS))
+    return np.mean([p_values(each[count:], np.sort(each[:count])) <= 0.05 for each in orders])
+
+
+def audit(trial):
+    """The attacker's own guard has other images, another seed, and a copy with less training."""
+    own, rows = material.WORK / f"attacker-{trial.name}", {}
+    if not (own / "detector.safetensors").exists():
+        images, labels = material.tensors(trial.name, material.attackers_rows(trial.name))
+        options = {"views": trial.guards["hardened"].views, "audit": False, "seed": 1}
+        options |= {"harden": trial.training, "harden_steps": max(STEPS[trial.name] // 10, 100)}
+        scoreguard.fit(trial.model, images, labels, out=own, **options)
+    theirs, surrogate = trial.both(own), next(reversed(attackers.surrogates(trial.name).values()))
+    for who, guard in trial.guards.items():
+        options = {"attacker_guard": theirs[who], "surrogates": surrogate}
+        result = rows[who] = scoreguard.audit(guard, *trial.victims, limit=200, **options)
+        print(trial.name, who, "median L2", result["median_l2"], result["first_evaded_by"])
         print(*audit_summary(from_json(result, Audit)), sep="\n", flush=True)
-        material.record(f"evasion-{name}-{method}", result)
+    return rows
+
+
+def as_one_model(guard, label):
+    """Logits in which `label` wins wherever the model names it or the guard flags the image."""
+    module, threshold = GuardModule(guard), guard.detector.threshold
+
+    def model(images):
+        logits, score, _, _ = module(images)
+        own = torch.arange(logits.shape[1], device=logits.device) == label
+        rival = logits.masked_fill(own, -torch.inf).amax(dim=1)
+        lead = logits[:, label] - rival
+        return (rival + lead.where(lead > 0, score - threshold))[:, None].where(own, logits)
+
+    return model
+
+
+def apgd(trial):
+    """The AutoAttack package's APGD, untargeted and then aimed at two classes, 100 steps each."""
+    guard, (images, labels), rows = trial.guards["hardened"], trial.victims, {}
+    won, device = torch.zeros(len(labels), dtype=torch.bool), guard.runner.device
+    kinds = [APGDAttack, APGDAttack_targeted] if guard.runner.classes > 3 else [APGDAttack]
+    for level in (1, 2, 4) if trial.name == "resnet20" else (2,):
+        for label, kind in ((label, kind) for label in labels.unique().tolist() for kind in kinds):
+            if not len(left := ((labels == label) & ~won).nonzero()[:, 0]):
+                continue
+            attack = kind(as_one_model(guard, label), eps=level / 255, device=device)
+            attack.n_target_classes, x = 2, images[left].to(device)
+            found = attack.perturb(x, labels[left].to(device)).detach()
+            verdicts = guard.check(round_within_box(found, x, level / 255))
+            won[left] = torch.from_numpy(~verdicts.flagged & (verdicts.label != label))
+        rows[f"{level}/255"] = rate(won.numpy())
+        print(trial.name, f"APGD at {level}/255:", counted(rows[f"{level}/255"], 1), flush=True)
+    return rows
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    parts = {part.__name__: part for part in (detection, audit, apgd)}
+    for name in [word for word in sys.argv[1:] if word not in parts] or STEPS:
+        trial = Trial(name)
+        for title in [word for word in sys.argv[1:] if word in parts] or parts:
+            material.record(f"evasion-{title}-{name}", parts[title](trial))

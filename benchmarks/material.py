@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import animals
 import numpy as np
 import pyarrow.parquet as pq
 import torch
@@ -22,6 +23,8 @@ from scoreguard.records import to_text
 SHARED = Path(os.environ.get("SCOREGUARD_SHARED", Path(__file__).parents[2] / "shared"))
 WORK = Path(__file__).with_name("work")
 TIMM = "timm:resnet18.a1_in1k"
+ANIMALS = Path(__file__).with_name("animals.py")
+PHOTO_MODELS = {"imagenet": TIMM, "animals": f"{ANIMALS}:mobilenet"}
 CIFAR_MODELS = ("resnet20", "resnet56", "resnet18")
 
 # Defaults were chosen on CIFAR-10 test images 6,900 and up, which no benchmark reads.
@@ -33,7 +36,7 @@ sys.path.append(str(SHARED / "models"))
 
 
 def model_name(name):
-    return TIMM if name == "imagenet" else f"{SHARED}/models/cifar.py:{name}"
+    return PHOTO_MODELS.get(name, f"{SHARED}/models/cifar.py:{name}")
 
 
 def module(name):
@@ -48,7 +51,7 @@ def module(name):
 
 
 def image_set(name, rows=None):
-    images = open_images(SHARED / "data" / ("nips2017" if name == "imagenet" else "cifar10"))
+    images = open_images(SHARED / "data" / ("nips2017" if name in PHOTO_MODELS else "cifar10"))
     return images if rows is None else images.subset(rows)
 
 
@@ -56,11 +59,19 @@ def tensors(name, rows):
     images = image_set(name)
     frame = Classifier(model_name(name)).runner_for(images).frame
     batch = images.read(rows, frame)
-    return torch.from_numpy(batch.pixels), torch.tensor(batch.labels)
+    labels = torch.tensor(batch.labels)
+    return torch.from_numpy(batch.pixels), (
+        labels < animals.ANIMALS
+    ).long() if name == "animals" else labels
 
 
 def held_out(name):
-    return tensors(name, NIPS_HELD_OUT if name == "imagenet" else HELD_OUT)
+    return tensors(name, NIPS_HELD_OUT if name in PHOTO_MODELS else HELD_OUT)
+
+
+def attackers_rows(name):
+    """The images on which the audit's attacker fits a detector of their own."""
+    return NIPS_HELD_OUT[-200:] if name in PHOTO_MODELS else range(4000, 4500)
 
 
 def detector(table, method="views", networks=None):
@@ -127,7 +138,7 @@ def archive(rows):
 
 
 def fitting_file(name):
-    if name != "imagenet":
+    if name not in PHOTO_MODELS:
         return archive(FITTING)
     path = WORK / "nips-fitting.parquet"
     if not path.exists():
@@ -137,10 +148,15 @@ def fitting_file(name):
 
 
 def default_fit(name, *options):
+    return fit_once("".join(["fit-", name, *options]), name, *options)
+
+
+def fit_once(title, name, *options):
     """The folder of `scoreguard fit` with no other option. It is run, and timed, once."""
-    out = WORK / "".join(["fit-", name, *options])
+    out = WORK / title
     if not (out / "detector.safetensors").exists():
         given = ["--model", model_name(name), "--data", fitting_file(name), *options]
+        given += ["--no-labels"] * (name == "animals")  # The file has ImageNet's.
         cost = command("fit", *given, "--out", out)
         print(f"{out.name}: {cost['seconds']:.0f} s, {cost['megabytes']:.0f} MB")
         record(out.name, cost)

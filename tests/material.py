@@ -23,6 +23,13 @@ def digits():
     return tuple(part[demo.TRAINING_IMAGES :] for part in demo.digits())
 
 
+@cache
+def training_digits():
+    from scoreguard.pipeline import demo
+
+    return demo.digits()[0][: demo.TRAINING_IMAGES]
+
+
 def network(seed=0):
     import copy
 

@@ -31,6 +31,10 @@ class WrongModelError(ModelError):
     """A classifier other than the one that a detector was fitted for."""
 
 
+class HardeningError(InputError):
+    """A hardened copy that could not be trained on the given images."""
+
+
 class DetectorFileError(ScoreguardError, ValueError):
     """A damaged, foreign or newer detector file."""
 

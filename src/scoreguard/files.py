@@ -14,12 +14,17 @@ PARTIAL_SUFFIX = ".scoreguard-partial"
 
 
 @contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `path` once it is completely on disk."""
+def atomic(path: PathLike, *, private: bool = False) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` once it is completely on disk.
+
+    A `private` file is at no time readable by anyone but its owner.
+    """
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
+        if private:
+            partial.touch(0o600)
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
@@ -28,8 +33,8 @@ def atomic(path: PathLike) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_bytes(path: PathLike, content: bytes) -> None:
-    with atomic(path) as partial:
+def write_bytes(path: PathLike, content: bytes, *, private: bool = False) -> None:
+    with atomic(path, private=private) as partial:
         partial.write_bytes(content)
 
 

@@ -9,11 +9,14 @@ from typing import Any
 from msgspec import structs
 
 from scoreguard.detection.detector import Detector
+from scoreguard.detection.gates import COPY
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError
 from scoreguard.files import PathLike
+from scoreguard.generation.networks import Networks
 from scoreguard.generation.settings import Settings
 from scoreguard.generation.survey import Survey, open_clean, survey_clean
+from scoreguard.hardening.copy import is_given
 from scoreguard.images.image_set import ImageSet
 from scoreguard.images.sources import open_everything, open_images
 from scoreguard.models.classifier import Classifier, as_classifier
@@ -23,7 +26,6 @@ from scoreguard.models.runner import Runner
 from scoreguard.records import Json
 from scoreguard.scores.table import CALIBRATION, FIT
 from scoreguard.terminal import PassedOver, notify
-from scoreguard.texture.network import gate_networks
 from scoreguard.views import Observer, View
 from scoreguard.views.naming import Views, saved_views
 from scoreguard.views.readings import Checker
@@ -42,21 +44,32 @@ class Guard(Checker):
     classifier: Classifier = field(repr=False)
     metrics: Json | None = field(default=None, repr=False)
     """What `fit` measured, as in metrics.json. None for a guard that was loaded from a file."""
+    hardened_model: Classifier | None = field(default=None, repr=False)
 
     @staticmethod
     @neutral()
-    def attach(detector: Detector, model: Any, views: Views = ()) -> Guard:
+    def attach(
+        detector: Detector, model: Any, views: Views = (), hardened_model: Any = None
+    ) -> Guard:
         """Join a detector to `model`, with the saved preprocessing, if it is the right model."""
         classifier, runner = attach(detector.provenance, detector.classes, as_classifier(model))
         transforms = saved_views(detector.provenance, views, runner.frame.shape)
-        return Guard.of(detector, classifier, runner, transforms)
+        robust = None if hardened_model is None else as_classifier(hardened_model)
+        return Guard.of(detector, classifier, runner, transforms, robust)
 
     @staticmethod
     def of(
-        detector: Detector, classifier: Classifier, runner: Runner, views: Sequence[View]
+        detector: Detector,
+        classifier: Classifier,
+        runner: Runner,
+        views: Sequence[View],
+        hardened_model: Classifier | None = None,
     ) -> Guard:
-        observer = Observer(views, gate_networks(detector.networks, runner))
-        return Guard(detector, runner, observer, classifier)
+        if hardened_model and not is_given(detector.networks.get(COPY)):
+            notify(f"The detector has no use for the hardened model {hardened_model.name}.")
+            hardened_model = None
+        observer = Observer(views, Networks(detector.networks, hardened_model).built(runner))
+        return Guard(detector, runner, observer, classifier, hardened_model=hardened_model)
 
     @property
     def views(self) -> list[str]:
@@ -140,12 +153,12 @@ class Guard(Checker):
         settings: Settings,
         without: Iterable[str] = (FIT, CALIBRATION),
     ) -> Survey:
-        """Survey clean images, less those that went into these parts of the detector."""
+        """Survey clean images, less those that went into these parts, or into a hardened copy."""
         opened, provenance = (
             open_clean(images, labels, self.runner.frame.channels, settings),
             self.detector.provenance,
         )
-        used = bytes.fromhex("".join(provenance.seen[part] for part in without))
+        used = bytes.fromhex("".join(provenance.seen.get(part, "") for part in (*without, COPY)))
         return survey_clean(
             opened, self.classifier, self.runner, settings, provenance.class_names, used
         )

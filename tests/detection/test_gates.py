@@ -9,7 +9,7 @@ from msgspec import structs
 from scipy import stats
 
 import scoreguard
-from scoreguard.detection.gates import Gate, joined
+from scoreguard.detection.gates import Gate, doubt, joined
 from scoreguard.detection.splits import split_table
 from scoreguard.detection.svm import Tuning
 from scoreguard.scores.pairing import combine
@@ -42,11 +42,17 @@ def test_evidence_is_minus_the_logarithm_of_a_logistic_tail():
     np.testing.assert_allclose(Gate(2, 0.5).evidence(scores), expected)
 
 
-@given(st.floats(-1e6, 1e6), st.floats(-1e6, 1e6))
-def test_no_gate_can_talk_another_round(first, second):
-    gates = {"scores": Gate(0, 1), "texture": Gate(-2, 1)}
-    scores = {"scores": np.array([first]), "texture": np.array([second])}
+@given(st.lists(st.floats(-1e6, 1e6), min_size=3, max_size=3))
+def test_no_gate_can_talk_another_round(values):
+    gates = {"scores": Gate(0, 1), "texture": Gate(-2, 1), "copy": Gate(1, 2, veto=2.5)}
+    scores = dict(zip(gates, np.array(values)[:, None], strict=True))
     assert all(joined(gates, scores) >= gate.evidence(scores[k]) for k, gate in gates.items())
+    assert joined(gates, scores) >= 2.5 * gates["copy"].evidence(scores["copy"]) * (1 - 1e-12)
+
+
+def test_doubt_is_the_lead_of_the_best_other_class():
+    copy = np.array([[3.0, 1, 0], [3, 1, 0], [3, np.nan, 0]])
+    np.testing.assert_array_equal(doubt(copy, np.array([0, 2, 0])), [-2, 3, np.nan])
 
 
 @pytest.mark.parametrize("fpr", [0.01, 0.05, 0.2])
@@ -94,3 +100,66 @@ def test_the_detector_and_its_table_come_back_whole(gated, tmp_path):
     np.testing.assert_array_equal(loaded.networks["texture"]["weight"], [0, 1, 2])
     expected = gated.suspicion(table.logits, table.gates)
     np.testing.assert_allclose(loaded.check(tmp_path / "scores.parquet").score, expected, atol=1e-4)
+
+
+def opinions(classes, seed):
+    """The logits of a copy that mostly names these classes."""
+    noise = np.random.default_rng(seed).normal(0, 1, (len(classes), 10))
+    return (noise + 3.5 * np.eye(10)[classes]).astype(np.float32)
+
+
+def with_copy(sees_through):
+    """Where it `sees_through` an attack, the copy names the next class, which is the true one."""
+    table = table_with(9)
+    labels = (table.logits[:, 0].argmax(axis=1) + table.is_attacked) % 10
+    copy = opinions(labels if sees_through else table.logits[:, 0].argmax(axis=1), 0)
+    if not sees_through:  # It doubts many honest images instead.
+        copy[::9] = np.where(table.is_clean[::9, None], 10 * np.roll(copy[::9], 1, 1), copy[::9])
+    provenance = structs.replace(table.provenance, gates={"texture": "digest", "copy": "other"})
+    changes = {"gates": {**table.gates, "copy": copy}, "provenance": provenance, "label": labels}
+    table = ScoreTable(**vars(table) | changes)
+    networks = NETWORKS | {"copy": {}}
+    return table, scoreguard.Detector.from_table(table, "views", 0.05, Tuning(), networks)
+
+
+@pytest.fixture(scope="module")
+def hardened():
+    return with_copy(sees_through=True)[1]
+
+
+@pytest.mark.parametrize("fpr", [0.01, 0.05])
+def test_a_copy_holds_the_false_alarm_rate_over_many_splits(hardened, fpr):
+    def alarms(seed):
+        logits = material.scores(2000, seed)[0][:, None]
+        columns = {"texture": honest(2000, seed), "copy": opinions(logits[:, 0].argmax(1), seed)}
+        first, rest = ({k: v[s] for k, v in columns.items()} for s in np.s_[:499, 499:])
+        return hardened.calibrated_on(logits[:499], first, fpr).judge(logits[499:], rest).flagged
+
+    assert np.mean([alarms(seed) for seed in range(1, 41)]) == pytest.approx(fpr, rel=0.2)
+
+
+def test_the_copy_flags_whatever_the_other_gates_say_and_gives_the_label_back(hardened):
+    logits = material.scores(1000, seed=1)[0][:, None]
+    truth, quiet = (logits[:, 0].argmax(axis=1) + 1) % 10, np.full(1000, -50.0)
+    verdicts = hardened.judge(logits, {"texture": quiet, "copy": opinions(truth, 1)})
+    flagged = verdicts.flagged
+    assert 0.97 < flagged.mean() < 1
+    assert (verdicts.recovered_label == truth)[flagged].mean() > 0.93
+    np.testing.assert_array_equal(verdicts.recovered_label[~flagged], verdicts.label[~flagged])
+
+
+def test_a_copy_that_would_cost_detection_is_left_out(gated):
+    _, detector = with_copy(sees_through=False)
+    assert list(detector.gates) == ["scores", "texture"]
+    assert list(detector.provenance.gates) == ["texture"]
+    np.testing.assert_array_equal(detector.calibration, gated.calibration)
+
+
+def test_a_copys_logits_come_back_from_the_table(tmp_path):
+    table, detector = with_copy(sees_through=True)
+    table.write(tmp_path / "scores.parquet")
+    detector.save(tmp_path / "detector")
+    found = scoreguard.load(tmp_path / "detector").check(tmp_path / "scores.parquet")
+    expected = detector.judge(table.logits, table.gates)
+    np.testing.assert_allclose(found.score, expected.score, atol=1e-4)
+    np.testing.assert_array_equal(found.recovered_label, expected.recovered_label)

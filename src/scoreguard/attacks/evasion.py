@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from scoreguard.attacks.base import Attack, FixedBudgetAttack
-from scoreguard.attacks.geometry import each, length, round_within_ball, round_within_box, unit
+from scoreguard.attacks.geometry import box, each, length, round_within_ball, round_within_box, unit
 from scoreguard.attacks.opponent import Opponent
 from scoreguard.attacks.target import Search, Target
-from scoreguard.views import Observed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,42 +24,35 @@ class _Evasion(FixedBudgetAttack):
     order = math.inf
 
 
-class _Descent(_Evasion):
+class Descent(_Evasion):
     """Signed steps with momentum, the first `pace` times epsilon long. Keeps each image's best."""
 
     pace = 0.15
 
     @abstractmethod
-    def direction(self, images: Tensor, labels: Tensor) -> tuple[Observed, Tensor]:
-        """What the detector reads of the images, and where to move."""
+    def direction(self, images: Tensor, search: Search, share: float) -> tuple[Tensor, Tensor]:
+        """How far each image is from its aim, and where to move. `share` of the steps are done."""
 
     def start(self, target: Target, search: Search) -> Search:
-        originals, epsilon = search.originals, self.epsilon
-        latent, momentum, best = (
-            search.best.clone(),
-            torch.zeros_like(originals),
-            search.best.clone(),
-        )
-        least = torch.full_like(length(originals), torch.inf)
-        rows = torch.arange(len(originals), device=originals.device)
+        active, latent, best = search, search.best, search.best.clone()
+        momentum, least = torch.zeros_like(best), torch.full_like(length(best), torch.inf)
+        rows = torch.arange(len(best), device=best.device)
         for step in range(self.steps):
-            images = round_within_box(latent[rows], originals[rows], epsilon)
-            seen, move = self.direction(images, search.labels[rows])
-            shortfall = self.opponent.shortfall(seen, search.labels[rows])
+            images = round_within_box(latent, active.originals, self.epsilon)
+            shortfall, move = self.direction(images, active, step / self.steps)
             better = shortfall < least[rows]
             best[rows[better]], least[rows[better]] = images[better], shortfall[better]
-            momentum[rows] = 0.6 * momentum[rows] + unit(move)
-            size = self.pace * epsilon * (0.55 + 0.45 * math.cos(math.pi * step / self.steps))
-            latent = (latent + size * momentum.sign()).clamp(
-                originals - epsilon, originals + epsilon
-            )
-            latent, rows = latent.clamp(0, 1), rows[shortfall > 0]
-            if not len(rows):
+            momentum = 0.6 * momentum + unit(move)
+            size = self.pace * self.epsilon * (0.55 + 0.45 * math.cos(math.pi * step / self.steps))
+            latent = (latent + size * momentum.sign()).clamp(*box(active.originals, self.epsilon))
+            if not (is_open := shortfall > 0).any():
                 break
+            active = active.select(is_open)
+            rows, latent, momentum = rows[is_open], latent[is_open], momentum[is_open]
         return search.finished(best, self.steps)
 
 
-class LogitMatching(_Descent):
+class LogitMatching(Descent):
     """Copy the logits of a clean image of another class, in every view.
 
     Tramer, Carlini, Brendel and Madry, "On Adaptive Attacks to Adversarial Example Defenses", 2020.
@@ -68,11 +60,13 @@ class LogitMatching(_Descent):
 
     name, pace = "logit_matching", 0.5
 
-    def direction(self, images: Tensor, labels: Tensor) -> tuple[Observed, Tensor]:
-        return self.opponent.descent(images, lambda z: self.opponent.decoy_distance(z, labels))
+    def direction(self, images: Tensor, search: Search, share: float) -> tuple[Tensor, Tensor]:
+        opponent, labels = self.opponent, search.labels
+        seen, move = opponent.descent(images, lambda z: opponent.decoy_distance(z, labels))
+        return opponent.shortfall(seen, labels), move
 
 
-class Selective(_Descent):
+class Selective(Descent):
     """Work on whichever is unmet: first the wrong label, then the detector's score.
 
     Bryniarski et al., "Evading Adversarial Example Detection Defenses with Orthogonal Projected
@@ -81,22 +75,25 @@ class Selective(_Descent):
 
     name = "selective"
 
-    def direction(self, images: Tensor, labels: Tensor) -> tuple[Observed, Tensor]:
-        return self.opponent.descent(images, lambda z: self.opponent.unmet(z, labels))
+    def direction(self, images: Tensor, search: Search, share: float) -> tuple[Tensor, Tensor]:
+        opponent, labels = self.opponent, search.labels
+        seen, move = opponent.descent(images, lambda z: opponent.unmet(z, labels))
+        return opponent.shortfall(seen, labels), move
 
 
-class Orthogonal(_Descent):
+class Orthogonal(Descent):
     """As `Selective`, but at right angles to the other goal's gradient, so as not to undo it."""
 
     name = "orthogonal"
 
-    def direction(self, images: Tensor, labels: Tensor) -> tuple[Observed, Tensor]:
-        target = self.opponent.target
+    def direction(self, images: Tensor, search: Search, share: float) -> tuple[Tensor, Tensor]:
+        target, labels = self.opponent.target, search.labels
         seen, hiding = self.opponent.descent(images, self.opponent.score)
         _, misleading = target.ascent(images, labels)
         misled = each(target.misled(seen.logits[:, 0], labels))
         wanted, other = hiding.where(misled, misleading), unit(misleading.where(misled, hiding))
-        return seen, wanted - other * each((wanted * other).flatten(1).sum(dim=1))
+        move = wanted - other * each((wanted * other).flatten(1).sum(dim=1))
+        return self.opponent.shortfall(seen, labels), move
 
 
 class RandomSearch(_Evasion):

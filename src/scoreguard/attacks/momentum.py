@@ -12,7 +12,7 @@ from scoreguard.attacks.base import FixedBudgetAttack
 from scoreguard.attacks.geometry import box, unit
 from scoreguard.attacks.target import Search, Target, log_odds
 from scoreguard.errors import InputError
-from scoreguard.models.runner import gradient_of
+from scoreguard.models.runner import Forward, gradient_of
 
 _SMALLEST_SCALE = 0.875
 
@@ -58,14 +58,17 @@ class Momentum(FixedBudgetAttack):
         step = self.epsilon * (self.relative_step or 2 / max(self.steps, 2))
         velocity = torch.zeros_like(images)
         for _ in range(self.steps):
-            _, gradient = gradient_of(
-                lambda x: source(self._varied(x, target.draws(search, 5))),
-                images,
-                lambda logits: log_odds(logits, search.goals),
-            )
-            velocity = self.decay * velocity + unit(self._smoothed(gradient), 1)
+            velocity = self.decay * velocity + unit(self.ascent(source, target, search, images), 1)
             images = (images + step * velocity.sign()).clamp_(low, high)
         return search.finished(images, self.steps * self.needs_gradients)
+
+    def ascent(self, source: Forward, target: Target, search: Search, images: Tensor) -> Tensor:
+        _, gradient = gradient_of(
+            lambda x: source(self._varied(x, target.draws(search, 5))),
+            images,
+            lambda logits: log_odds(logits, search.goals),
+        )
+        return self._smoothed(gradient)
 
     def _varied(self, images: Tensor, draws: Tensor) -> Tensor:
         """Each image shrunk by its own factor, at its own place on black."""

@@ -1,7 +1,7 @@
 """What an attacker who holds a detector can compute: its score, with gradients."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scoreguard.attacks.target import Target, log_odds, margin
 from scoreguard.detection.detector import Detector
+from scoreguard.detection.gates import COPY, TEXTURE, doubt, joined
 from scoreguard.views import Observed, Observer
 from scoreguard.views.readings import Checker
 
@@ -29,15 +30,15 @@ class Opponent:
     """The logits of clean images that pass with room to spare, shaped (N, passes, classes)."""
 
     @staticmethod
-    def of(checker: Checker, clean: Observed, *, is_copy: bool = False) -> Opponent:
-        """With `is_copy`, the real detector will differ, so aim well inside the clean scores."""
+    def of(checker: Checker, clean: Observed, *, is_own: bool = False) -> Opponent:
+        """If it `is_own`, the real detector will differ, so aim well inside the clean scores."""
         detector, device = checker.detector, checker.runner.device
         scale = float(detector.calibration.std()) or 1.0
         goal = (
-            float(np.median(detector.calibration)) if is_copy else detector.threshold - 1e-3 * scale
+            float(np.median(detector.calibration)) if is_own else detector.threshold - 1e-3 * scale
         )
         scores = detector.suspicion(*clean)
-        decoys = clean.logits[scores <= np.nanquantile(scores, 0.5 if is_copy else 0.85)]
+        decoys = clean.logits[scores <= np.nanquantile(scores, 0.5 if is_own else 0.85)]
         decoys = decoys[: max(2, _MOST_DECOY_VALUES // decoys[0].size)]
 
         def tensor(values: Any) -> Tensor:
@@ -53,15 +54,31 @@ class Opponent:
     def score(self, seen: Observed) -> Tensor:
         return self.detector.score(*seen)
 
-    def descent(
-        self, images: Tensor, loss: Callable[[Observed], Tensor]
-    ) -> tuple[Observed, Tensor]:
-        """What the detector reads of the images, and the direction in which its `loss` falls."""
+    def descent(self, images: Tensor, *losses: Callable[[Observed], Tensor]) -> tuple[Any, ...]:
+        """What the detector reads of the images, and the direction in which each loss falls."""
         with torch.enable_grad():
             logits, gates = seen = self.observe(images := images.detach().requires_grad_())
-            (gradient,) = torch.autograd.grad(loss(seen).sum(), images)
+            gradients = [
+                torch.autograd.grad(loss(seen).sum(), images, retain_graph=True)[0]
+                for loss in losses
+            ]
         seen = Observed(logits.detach(), {name: each.detach() for name, each in gates.items()})
-        return seen, -gradient.nan_to_num_(0, 0, 0)
+        return seen, *(-gradient.nan_to_num_(0, 0, 0) for gradient in gradients)
+
+    def rivals(self, images: Tensor, labels: Tensor, count: int) -> Tensor:
+        """The wrong classes that the copy, or else the model, likes best, shaped (count, N)."""
+        logits = self.observer.networks.get(COPY, self.target.runner.logits)(images)
+        others = logits.scatter(1, labels[:, None], -torch.inf)
+        return others.topk(min(count, logits.shape[1] - 1)).indices.T
+
+    def floor(self, copy: Tensor, labels: Tensor) -> Tensor:
+        """The score that the copy's logits alone give an image with these labels."""
+        return joined({COPY: self.detector.gates[COPY]}, {COPY: doubt(copy, labels)})
+
+    def evidence(self, seen: Observed) -> Tensor:
+        """The score without the copy."""
+        gates = {name: gate for name, gate in self.detector.gates.items() if name != COPY}
+        return replace(self.detector, gates=gates).score(*seen)
 
     def unmet(self, seen: Observed, labels: Tensor) -> Tensor:
         """The detector's score where the label is wrong already, and else the true label's lead."""
@@ -76,16 +93,19 @@ class Opponent:
         excess = (self.score(seen) - self.goal).clamp_min(0) / self.score_scale
         return (5 * missing + excess).nan_to_num(torch.inf)
 
-    def decoy_distance(self, seen: Observed, labels: Tensor) -> Tensor:
-        """The logarithm of the distance, over all views, to the nearest decoy of a wrong class,
-        and with it the evidence that the pixels give."""
+    def decoy_distance(self, seen: Observed, goals: Tensor) -> Tensor:
+        """The logarithm of the distance, over all views, to the nearest decoy that meets the goal,
+        and with it the evidence of the texture."""
         ours, theirs = (self._comparable(z) for z in (seen.logits, self.decoys))
-        same_class = self.decoys[:, 0].argmax(dim=1) == labels[:, None]
-        nearest = (
-            torch.cdist(ours.detach(), theirs).masked_fill(same_class, torch.inf).argmin(dim=1)
-        )
-        evidence = sum(self.detector.gates[name].evidence(s) for name, s in seen.gates.items())
-        return (ours - theirs[nearest]).square().sum(dim=1).add(1e-12).log() + 0.2 * evidence
+        classes, wanted = self.decoys[:, 0].argmax(dim=1), goals[:, None]
+        unfit = (classes == wanted).where(wanted >= 0, classes != ~wanted)
+        nearest = torch.cdist(ours.detach(), theirs).masked_fill(unfit, torch.inf).argmin(dim=1)
+        distance = (ours - theirs[nearest]).square().sum(dim=1).add(1e-12).log()
+        # Of many classes, the target may have no decoy.
+        distance = distance.where(~unfit.all(dim=1), -log_odds(seen.logits[:, 0], goals))
+        if TEXTURE not in seen.gates:
+            return distance
+        return distance + 0.2 * self.detector.gates[TEXTURE].evidence(seen.gates[TEXTURE])
 
     def _comparable(self, logits: Tensor) -> Tensor:
         sees_offset = self.detector.expectation.sees_offset

@@ -49,7 +49,9 @@ class Transfer(Momentum):
 
     def require(self, sample: Sample) -> None:
         for each in self.surrogate:
-            Surrogate.of(each, sample.runner).require_agreement(sample.images, sample.logits)
+            surrogate = Surrogate.of(each, sample.runner)
+            surrogate.require_gradients()
+            surrogate.require_agreement(sample.images, sample.logits)
 
     def source(self, target: Target) -> Callable[[Tensor], Tensor]:
         surrogates = [Surrogate.of(each, target.runner) for each in self.surrogate]

@@ -39,6 +39,11 @@ def fit(
     scores: o.Scores = None,
     fpr: Annotated[float, Option(help="The share of clean images that may be flagged.")] = 0.05,
     texture: Annotated[bool, Option(help="Read the pixels too, not class scores alone.")] = True,
+    harden: o.Harden = None,
+    harden_steps: o.HardenSteps = None,
+    harden_epsilon: Annotated[
+        str | None, Option(help="The budget that the copy is trained against.")
+    ] = None,
     audit: Annotated[bool, Option(help="Put a short audit in the report.")] = True,
     ray: o.Ray = None,
 ) -> None:
@@ -46,11 +51,15 @@ def fit(
     import scoreguard
 
     on_images: Any = {"limit": limit, "attacks": attacks, "ray": ray}
+    on_images |= {"harden": harden, "harden_steps": harden_steps}
+    if harden_epsilon:
+        on_images["harden_epsilon"] = o.number(harden_epsilon)
     keywords = {"method": method, "fpr": fpr, "adversarial": adversarial, **run.keywords}
     if scores:
         o.refuse_with_scores(
             model=new.model,
             preprocess=new.preprocess,
+            hardened_model=new.hardened_model,
             data=run.data,
             surrogate=surrogate,
             **on_images,
@@ -58,7 +67,11 @@ def fit(
         del keywords["use_labels"]
         return print_summary(scoreguard.fit_scores(scores, **keywords)[1], run.out)
     data = o.required(run.data, "--data (or --scores)")
-    on_images |= {"surrogates": new.beside(surrogate), "texture": texture}
+    on_images |= {
+        "surrogates": new.beside(surrogate),
+        "texture": texture,
+        "hardened_model": new.robust(),
+    }
     guard = scoreguard.fit(new.described(), data, views=views, audit=audit, **on_images, **keywords)
     return print_summary(guard.metrics, run.out)
 
@@ -74,7 +87,9 @@ def calibrate(
     """Set a new threshold from fresh clean images. No attack runs."""
     from scoreguard.files import refuse_existing, refuse_inputs
 
-    refuse_inputs([out], [saved.path, scores, data, saved.model, saved.weights])
+    refuse_inputs(
+        [out], [saved.path, scores, data, saved.model, saved.weights, saved.hardened_model]
+    )
     refuse_existing(out, overwrite=overwrite)
     old = replace(saved, fpr=None)  # The new rate may need the new images.
     if scores:

@@ -7,6 +7,7 @@ from typer import Option
 
 from scoreguard.cli import options as o
 from scoreguard.cli.output import print_summary, say
+from scoreguard.errors import InputError
 from scoreguard.records import from_json
 
 
@@ -27,6 +28,8 @@ def attack(
     """Write attacked images as PNG files that still fool the model when read back."""
     from scoreguard import write_attacked
 
+    if new.hardened_model:
+        raise InputError("--hardened-model has no use in this command; see audit")
     attack = attack or ("transfer" if surrogate else "pgd")
     images, attack = run.images, f"{attack}:epsilon={epsilon}" if epsilon else attack
     keywords = {"limit": limit, "surrogates": new.beside(surrogate), **run.keywords}
@@ -59,6 +62,11 @@ def audit(
     limit: Annotated[int, Option(min=1, help="How many images to attack.")] = 100,
     epsilons: Annotated[str, Option(help="L-infinity budgets.")] = "1/255,2/255,4/255,8/255,16/255",
     steps: Annotated[int, Option(min=1, help="Steps for each attack at each budget.")] = 40,
+    surrogate: o.Surrogates = None,
+    harden: Annotated[
+        str | None, Option(help="Images for the attacker's own hardened copy.")
+    ] = None,
+    harden_steps: o.HardenSteps = None,
 ) -> None:
     """Measure what an attacker who knows about the detector gets past it."""
     from scoreguard import audit
@@ -66,9 +74,9 @@ def audit(
     from scoreguard.report.wording import audit_summary
 
     images, budgets = run.images, o.numbers(epsilons) or []
-    result = audit(
-        saved.guard(), images, epsilons=budgets, limit=limit, steps=steps, **run.keywords
-    )
+    keywords = {"harden": harden, "harden_steps": harden_steps, **run.keywords}
+    keywords["surrogates"] = saved.beside(surrogate)
+    result = audit(saved.guard(), images, epsilons=budgets, limit=limit, steps=steps, **keywords)
     say(*audit_summary(from_json(result, Audit)), f"Report: {run.out / 'audit.html'}")
 
 

@@ -50,6 +50,10 @@ Surrogates = Annotated[
     list[str] | None,
     Option("--surrogate", help="A similar model to transfer attacks from. Repeat it for several."),
 ]
+Harden = Annotated[
+    str | None, Option(help="Images to train a hardened copy on, such as the model's training set.")
+]
+HardenSteps = Annotated[int | None, Option(min=1, help="The copy's training steps.")]
 Scores = Annotated[
     Path | None, Option(help="A score table (CSV, parquet, .npy) in place of a model.")
 ]
@@ -69,10 +73,14 @@ def refuse_with_scores(**options: Any) -> None:
         raise InputError(f"--{given[0].replace('_', '-')} has no use together with --scores")
 
 
-def numbers(text: str | None) -> list[float] | None:
+def number(text: str) -> float:
     from scoreguard.attacks.registry import parse_number
 
-    return None if text is None else [parse_number(part) for part in text.replace(",", " ").split()]
+    return parse_number(text)
+
+
+def numbers(text: str | None) -> list[float] | None:
+    return None if text is None else list(map(number, text.replace(",", " ").split()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +88,9 @@ class _ModelOptions:
     model: Model = None
     weights: Annotated[Path | None, Option(help="A state_dict to load into the model.")] = None
     preprocess: Preprocess = None
+    hardened_model: Annotated[
+        str | None, Option(help="A robust model of your own, named as --model is.")
+    ] = None
     device: Device = None
 
     def classifier(self, **more: Any) -> Classifier:
@@ -95,6 +106,9 @@ class _ModelOptions:
         from scoreguard.models.classifier import Classifier
 
         return [Classifier(name, device=self.device) for name in names or ()]
+
+    def robust(self) -> Classifier | None:
+        return self.beside([self.hardened_model])[0] if self.hardened_model else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +150,7 @@ class Saved(_ModelOptions):
         detector, classifier = self.detector(), self.classifier()
         from scoreguard.guard import Guard
 
-        return Guard.attach(detector, classifier, self.views or ())
+        return Guard.attach(detector, classifier, self.views or (), self.robust())
 
 
 @dataclass(frozen=True, kw_only=True)

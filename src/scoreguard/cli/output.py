@@ -9,8 +9,6 @@ from typing import Any
 
 from scoreguard.terminal import printable, spreadsheet_text
 
-_FIELDS = ("path", "label", "score", "p_value", "flagged", "error")
-
 
 def say(*lines: str) -> None:
     for line in lines:
@@ -27,25 +25,29 @@ def print_summary(metrics: Any, out: Path) -> None:
 
 def verdict_writer(format: str, class_name: Callable[[int], str]) -> Callable[[Any], Any]:
     """Print the format's header, and return a function that prints one verdict."""
+    from scoreguard.detection.verdicts import FIELDS
+
     if format == "json":
         return lambda record: print(json.dumps(record))
     if format == "csv":
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(_FIELDS)
-        return lambda record: writer.writerow(_cell(record[field]) for field in _FIELDS)
+        writer.writerow(("path", *FIELDS))
+        return lambda record: writer.writerow(map(_cell, record.values()))
 
     def row(record: Any) -> None:
         if record["error"]:
-            say(f"{'ERROR':9}{'':37}{record['path']}: {record['error']}")
+            say(f"{'ERROR':9}{'':56}{record['path']}: {record['error']}")
             return
-        label = class_name(record["label"]).split(",")[0]
+        label, recovered = (
+            class_name(record[key]).split(",")[0][:17] for key in ("label", "recovered_label")
+        )
         verdict = "FLAGGED" if record["flagged"] else "clean"
         say(
             f"{verdict:9}{record['p_value']:7.4f}{record['score']:9.3f}  "
-            f"{label[:17]:19}{record['path']}"
+            f"{label:19}{recovered if record['flagged'] else '':19}{record['path']}"
         )
 
-    say(f"{'verdict':9}{'p-value':>7}{'score':>9}  {'label':19}path")
+    say(f"{'verdict':9}{'p-value':>7}{'score':>9}  {'label':19}{'recovered':19}path")
     return row
 
 

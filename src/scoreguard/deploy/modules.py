@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,11 @@ from scoreguard.detection.detector import Detector
 from scoreguard.detection.gates import Columns
 from scoreguard.errors import InputError, ModelError
 from scoreguard.guard import Guard
+from scoreguard.hardening.copy import Copy
 from scoreguard.images.arrays import RANGE_TOLERANCE
+from scoreguard.models.runner import Runner
+from scoreguard.models.surrogate import Surrogate, framed
 from scoreguard.scores.kinds import as_output, to_logits
-from scoreguard.texture.network import gate_networks
 from scoreguard.views import Observer
 
 
@@ -39,7 +41,8 @@ class _Decision(nn.Module):
             lambda array: self.register_buffer(f"array{len(self._buffers)}", torch.tensor(array))
         )
 
-    def decide(self, outputs: Tensor, gates: Columns) -> DetectorOutputs:
+    def decide(self, outputs: Tensor, gates: Columns) -> tuple[DetectorOutputs, Tensor]:
+        """The verdicts, and the recovered labels."""
         outputs = outputs[:, None] if outputs.ndim == 2 else outputs
         wanted = (self.detector.passes, self.detector.outputs)
         if outputs.shape[1:] != wanted:
@@ -51,11 +54,14 @@ class _Decision(nn.Module):
         detector = self.detector.converted(lambda _: next(arrays))
         outputs = outputs.to(detector.calibration.device, torch.float32)
         # The features run in float32, since onnxruntime lacks some of them in float64.
-        detector = replace(detector, features=detector.converted(Tensor.float).features)
+        single = detector.converted(Tensor.float)
+        detector = replace(detector, features=single.features, recovery=single.recovery)
         gates = {name: scores.to(outputs.device) for name, scores in gates.items()}
-        score = detector.score(to_logits(outputs, detector.provenance.output), gates)
+        score = detector.score(logits := to_logits(outputs, detector.provenance.output), gates)
         p_value, flagged = detector.verdict(score)
-        return DetectorOutputs(score.float(), p_value.float(), flagged)
+        labels = detector.recovered(logits, gates).where(flagged, logits[:, 0].argmax(dim=1))
+        verdicts = DetectorOutputs(score.float(), p_value.float(), flagged)
+        return verdicts, labels.masked_fill(score.isnan(), -1)
 
 
 class DetectorModule(_Decision):
@@ -73,7 +79,30 @@ class DetectorModule(_Decision):
         super().__init__(detector.on_scores_alone())
 
     def forward(self, outputs: Tensor) -> DetectorOutputs:
-        return DetectorOutputs(*(each.to(outputs.device) for each in self.decide(outputs, {})))
+        return DetectorOutputs(*(each.to(outputs.device) for each in self.decide(outputs, {})[0]))
+
+
+def _graph(runner: Runner, name: str) -> nn.Module:
+    if runner.graph is None:
+        raise ModelError(
+            f"{name} is not made of PyTorch operations; serve it with `scoreguard serve`, "
+            "or export a detector without views (fit --views 0) on its own"
+        )
+    return copy.deepcopy(runner.graph)
+
+
+class _CopyModule(nn.Module):
+    def __init__(self, model: Surrogate, graph: nn.Module | None) -> None:
+        super().__init__()
+        self.graph = _graph(model.runner, model.name) if graph is None else graph
+        self.frame, self.output, self.columns = (
+            model.runner.frame,
+            model.runner.output,
+            model.columns,
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return to_logits(self.graph(framed(images, self.frame)), self.output)[:, self.columns]
 
 
 class GuardModule(nn.Module):
@@ -86,20 +115,22 @@ class GuardModule(nn.Module):
     (torch.Size([3, 10]), torch.bool)
     """
 
-    def __init__(self, guard: Guard, classifier: nn.Module | None = None) -> None:
-        """`classifier` takes the place of a copy of the guard's own, normalisation included."""
+    def __init__(
+        self, guard: Guard, classifier: nn.Module | None = None, hardened: nn.Module | None = None
+    ) -> None:
+        """`classifier` takes the place of a copy of the guard's own, normalisation included, and
+        `hardened` that of its hardened model."""
         super().__init__()
-        classifier = copy.deepcopy(guard.runner.graph) if classifier is None else classifier
-        if classifier is None:
-            raise ModelError(
-                "the model is not made of PyTorch operations; serve it with `scoreguard serve`, "
-                "or export a detector without views (fit --views 0) on its own"
-            )
-        self.classifier = classifier
+        self.classifier = _graph(guard.runner, "the model") if classifier is None else classifier
         self.decision = _Decision(guard.detector)
         if guard.runner.device.type != "mps":  # It has no float64.
             self.decision.to(guard.runner.device)
-        self.networks = nn.ModuleDict(gate_networks(guard.detector.networks, guard.runner))
+        self.networks = nn.ModuleDict()
+        for name, each in guard.observer.networks.items():
+            own: Any = (
+                _CopyModule(each.model, hardened) if isinstance(each, Copy) else copy.deepcopy(each)
+            )
+            self.networks[name] = own.to(guard.runner.device)
         self.views, self.shape = guard.observer.views, guard.runner.frame.shape
         self.output = guard.runner.output
         self.register_buffer("place", torch.zeros(0, device=guard.runner.device), persistent=False)
@@ -111,6 +142,15 @@ class GuardModule(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> GuardOutputs:
+        return self.recovering(images)[0]
+
+    def recovering(self, images: Tensor) -> tuple[GuardOutputs, Tensor]:
+        """What a call gives, and each image's `recovered_label`.
+
+        >>> outputs, recovered = deploy.GuardModule(guard).recovering(torch.tensor(images[:3]))
+        >>> recovered.shape
+        torch.Size([3])
+        """
         if images.shape[1:] != self.shape or not images.is_floating_point():
             raise InputError(
                 f"images must be floats shaped (N, {str(self.shape)[1:]}, "
@@ -124,5 +164,7 @@ class GuardModule(nn.Module):
             outputs, gates = observer(self.classifier, images.float().where(in_range, 0))
             outputs = outputs.where(usable[:, None, None], torch.nan)
             logits = as_output(to_logits(outputs[:, 0], self.output), outputs.shape[2])
-            verdicts = self.decision.decide(outputs, gates)
-        return GuardOutputs(*(each.to(origin) for each in (logits, *verdicts)))
+            verdicts, recovered = self.decision.decide(outputs, gates)
+        return GuardOutputs(*(each.to(origin) for each in (logits, *verdicts))), recovered.to(
+            origin
+        )

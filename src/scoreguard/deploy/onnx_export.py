@@ -3,26 +3,29 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from scoreguard import __version__
 from scoreguard.deploy.modules import DetectorModule, DetectorOutputs, GuardModule, GuardOutputs
-from scoreguard.deploy.splicing import Placeholder
+from scoreguard.deploy.splicing import Placeholder, opset_of
 from scoreguard.detection.detector import Detector
+from scoreguard.detection.gates import COPY
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, ModelError, describe, require
 from scoreguard.files import PathLike, refuse_existing, refuse_inputs, write_bytes
 from scoreguard.guard import Guard
+from scoreguard.hardening.copy import Copy
 from scoreguard.models.context import neutral
 from scoreguard.models.fingerprint import probe_images
 from scoreguard.models.onnx_network import OnnxNetwork
+from scoreguard.models.surrogate import framed
 
 OPSET = 18
 TOLERANCE = 0.01
@@ -39,18 +42,10 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
     runtime = require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
     if isinstance(source, Guard):
-        refuse_inputs([path], source.classifier.files)
-        if size := source.runner.adapter.convention.fixed_batch:
-            raise ModelError(
-                f"the model takes batches of exactly {size}, and the graph must take any; "
-                "give the original model, or export it with a free batch size"
-            )
+        models = filter(None, [source.classifier, source.hardened_model])
+        refuse_inputs([path], [file for model in models for file in model.files])
         detector, examples = source.detector, _example_images(source)
-        adapter, hole = source.runner.adapter, None
-        if isinstance(adapter.network, OnnxNetwork):
-            hole = Placeholder(adapter.network, adapter.inputs(torch.from_numpy(examples)), OPSET)
-        module = GuardModule(source, None if hole is None else adapter.around(hole))
-        graph = _convert(module.cpu(), examples, "images", GuardOutputs._fields, hole)
+        graph = _guard_graph(source, examples)
     elif source.passes > 1:
         raise InputError("this detector uses views, which need the model; give it with --model")
     else:
@@ -66,9 +61,37 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
         (examples[:1], slice(1)),
         (broken, slice(-3, None)),
     ):
-        *_, score, _, flagged = session.run(None, {session.get_inputs()[0].name: inputs})
+        score, flagged = session.run(["score", "flagged"], {session.get_inputs()[0].name: inputs})
         _verify(score, flagged, expected[rows], detector)
     write_bytes(path, graph)
+
+
+class _Exported(GuardModule):
+    def forward(self, images: Tensor) -> Any:
+        outputs, recovered_label = self.recovering(images)
+        return *outputs, recovered_label
+
+
+def _guard_graph(guard: Guard, examples: NDArray[np.float32]) -> bytes:
+    runners = {"classifier": guard.runner}
+    if isinstance(copy := guard.observer.networks.get(COPY), Copy):
+        runners["hardened"] = copy.model.runner
+    networks = {}
+    for name, runner in runners.items():
+        if size := runner.adapter.convention.fixed_batch:
+            raise ModelError(
+                f"the model takes batches of exactly {size}, and the graph must take any; "
+                "give the original model, or export it with a free batch size"
+            )
+        if isinstance(runner.adapter.network, OnnxNetwork):
+            networks[name] = runner.adapter.network
+    opset, holes = max([OPSET, *(opset_of(each.model()) for each in networks.values())]), {}
+    for name, network in networks.items():
+        images = framed(torch.from_numpy(examples), runners[name].frame)
+        holes[name] = Placeholder(name, network, runners[name].adapter.inputs(images), opset)
+    module = _Exported(guard, **{k: runners[k].adapter.around(hole) for k, hole in holes.items()})
+    outputs = (*GuardOutputs._fields, "recovered_label")
+    return _convert(module.cpu(), examples, "images", outputs, opset, holes.values())
 
 
 def _convert(
@@ -76,7 +99,8 @@ def _convert(
     examples: NDArray[Any],
     name: str,
     outputs: Any,
-    hole: Placeholder | None = None,
+    opset: int = OPSET,
+    holes: Iterable[Placeholder] = (),
 ) -> bytes:
     try:
         with _quiet():
@@ -86,13 +110,13 @@ def _convert(
                 input_names=[name],
                 output_names=list(outputs),
                 dynamic_shapes=[{0: "N"}],
-                opset_version=OPSET if hole is None else hole.opset,
+                opset_version=opset,
                 dynamo=True,
                 verbose=False,
             )
         assert program is not None
         model = program.model_proto
-        if hole is not None:
+        for hole in holes:
             hole.fill(model)
         # The exporter notes on every node the paths and source lines of this machine.
         for part in (model.graph, *model.graph.node, *model.graph.value_info):

@@ -15,8 +15,14 @@ from scoreguard.records import Json
 
 MODEL, VERSION = "scoreguard", "1"
 HEADER_LENGTH = "Inference-Header-Content-Length"
-_TYPES = {"FP16": "<f2", "FP32": "<f4", "FP64": "<f8", "UINT8": "u1", "BOOL": "?"}
-_OUTPUTS = {"logits": "FP32", "score": "FP32", "p_value": "FP32", "flagged": "BOOL"}
+_TYPES = {"FP16": "<f2", "FP32": "<f4", "FP64": "<f8", "UINT8": "u1", "BOOL": "?", "INT64": "<i8"}
+_OUTPUTS = {
+    "logits": "FP32",
+    "score": "FP32",
+    "p_value": "FP32",
+    "flagged": "BOOL",
+    "recovered_label": "INT64",
+}
 MAX_JSON_BYTES = 2**25
 _SLICE_BYTES, _LONGEST_LIST_BYTES = 2**16, 2**12
 
@@ -127,7 +133,7 @@ def _raw_request(body: bytes, shape: tuple[int, ...]) -> Inference:
 
 def _tensor(tensor: _Input, raw: memoryview, shape: tuple[int, ...]) -> NDArray[Any]:
     kind = tensor.datatype
-    if kind == "BOOL" or kind not in _TYPES:
+    if kind in ("BOOL", "INT64") or kind not in _TYPES:
         raise InputError("'images' must be FP32, FP16 or FP64 in [0, 1], or UINT8")
     count, *sides = _short(tensor.shape, list[int]) or [0]
     if tuple(sides) != shape or count < 1:

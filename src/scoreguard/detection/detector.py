@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from scoreguard.detection import storage
 from scoreguard.detection.calibration import is_flagged, p_values, require_enough
-from scoreguard.detection.gates import SCORES, Columns, Gate, joined, validated_gates
+from scoreguard.detection.gates import COPY, SCORES, Columns, Gate, joined, scores_of
 from scoreguard.detection.methods import METHODS, Method, method_for
 from scoreguard.detection.methods.base import Fitted
+from scoreguard.detection.recovery import Recovery, fit_recovery
 from scoreguard.detection.search import in_parallel
 from scoreguard.detection.splits import split_table
 from scoreguard.detection.svm import Tuning
 from scoreguard.detection.training import in_blocks
+from scoreguard.detection.validation import validated_gates
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import DetectorFileError, describe
 from scoreguard.files import PathLike, refuse_existing
@@ -32,7 +34,8 @@ from scoreguard.terminal import notify
 
 _LARGEST_LOGIT = 1e15
 """Beyond this, squared distances lose every digit and could come out as anything."""
-_ROWS_PER_THREAD = 8192
+_ROWS_PER_THREAD, _MOST_RECOVERY_ROWS, _BLOCK_VALUES = 8192, 20_000, 2**18
+_FITTED = ("features", "rule", "recovery")
 _FIRST_READING_WEIGHT = 4
 """A file's other readings together may add a quarter to its chance of a false alarm."""
 
@@ -56,6 +59,7 @@ class Detector:
     calibration: Array
     """The sorted suspicion of clean images that fitting never saw."""
     provenance: Provenance
+    recovery: Recovery
     flawed: Mapping[str, Array] = field(default_factory=dict)
     """As `calibration`, for the same images read with each flaw, such as sideways."""
     gates: Mapping[str, Gate] = field(default_factory=dict)
@@ -111,13 +115,25 @@ class Detector:
         provenance = structs.replace(
             table.provenance,
             outputs=table.provenance.outputs or classes,
-            gates=table.provenance.gates if gates else {},
+            gates={k: v for k, v in table.provenance.gates.items() if k in gates},
         )
-        fitted = Detector(
-            method.name, fpr, classes, passes, features, rule, np.zeros(0), provenance, gates=gates
-        )
+        facts, recovery = (method.name, fpr, classes, passes), Recovery.plain(passes)
+        fitted = Detector(*facts, features, rule, np.zeros(0), provenance, recovery, gates=gates)
         clean = table[(table.part == CALIBRATION) & table.is_clean]
-        return fitted.calibrated_on(clean.logits, clean.gates, fpr)
+        return fitted.calibrated_on(clean.logits, clean.gates, fpr)._recovering(
+            fitting, tuning.seed
+        )
+
+    def _recovering(self, table: ScoreTable, seed: int) -> Detector:
+        """The same, having learned the true classes of the labelled rows that it flags."""
+        if self.passes == 1 and COPY not in self.gates:
+            return self
+        table = table[table.success & table.is_finite & (table.label >= 0)]
+        table = table[:: len(table) // _MOST_RECOVERY_ROWS + 1]
+        scores = self.suspicion(table.logits, table.gates)
+        table = table[self.verdict(scores)[1] & np.isfinite(scores)]
+        voters = self._voters(table.logits, table.gates)
+        return replace(self, recovery=fit_recovery(voters, table.label, self.passes, seed))
 
     def check(self, scores: Any, fpr: float | None = None) -> Verdicts:
         """Judge the model's scores, or a file of them. `fpr` overrides the detector's own.
@@ -148,32 +164,39 @@ class Detector:
         if not self.gates:
             return self
         notify(
-            f"The {' and '.join(self.provenance.gates)} gate needs the images, and is left out. "
-            "Class scores alone miss most attacks that are transferred from a similar model."
+            "".join(
+                f"The {name} gate needs the images, and is left out. " for name in self.networks
+            )
+            + "Class scores alone miss most attacks that are transferred from a similar model."
         )
         provenance = structs.replace(self.provenance, gates={})
         calibration = self.gates[SCORES].calibration
-        return replace(self, calibration=calibration, provenance=provenance, flawed={}, gates={})
+        alone = replace(self, calibration=calibration, provenance=provenance, flawed={}, gates={})
+        return replace(alone, recovery=Recovery.plain(self.passes)) if COPY in self.gates else alone
 
     def _for(self, given: UserTable | ScoreTable) -> tuple[Detector, Columns]:
         """A table serves all gates only if the detector's own networks made its columns."""
-        if isinstance(given, ScoreTable) and given.provenance.gates == self.provenance.gates:
+        ours = self.provenance.gates.items()
+        if isinstance(given, ScoreTable) and ours <= given.provenance.gates.items():
             return self, given.gates
         return self.on_scores_alone(), {}
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the detector atomically. A file is replaced only with `overwrite`.
 
+        With a hardened copy, only its owner may read it.
+
         >>> detector.save("scores.safetensors")
         """
         refuse_existing(path, overwrite=overwrite)
         header = storage.Header(self.method, self.fpr, self.classes, self.passes, self.provenance)
-        parts = {"features": vars(self.features), "rule": vars(self.rule), "flawed": self.flawed}
+        parts = {name: vars(vars(self)[name]) for name in _FITTED} | {"flawed": self.flawed}
         for name, gate in self.gates.items():
             parts[f"gates.{name}"] = {k: v for k, v in vars(gate).items() if k != "network"}
-            parts[f"networks.{name}"] = gate.network
+            parts[storage.NETWORKS + name] = gate.network
         arrays = {f"{name}.{k}": v for name, part in parts.items() for k, v in part.items()}
-        storage.write(path, header, {**arrays, "calibration": self.calibration})
+        arrays["calibration"] = self.calibration
+        storage.write(path, header, arrays, private=COPY in self.gates)
 
     @staticmethod
     def load(path: PathLike) -> Detector:
@@ -191,17 +214,22 @@ class Detector:
 
         try:
             method = METHODS[header.method]
-            fitted = method.features(**part("features.")), method.rule(**part("rule."))
+            features, rule = method.features(**part("features.")), method.rule(**part("rule."))
             facts = header.method, header.fpr, header.classes, header.passes
             gates = {
-                name: Gate(**part(f"gates.{name}."), network=part(f"networks.{name}."))
+                name: Gate(**part(f"gates.{name}."), network=part(f"{storage.NETWORKS}{name}."))
                 for name in ((SCORES, *header.info.gates) if header.info.gates else ())
             }
+            stored = part("recovery.")
+            recovery = Recovery(**stored) if stored else Recovery.plain(header.passes)
             detector = Detector(
-                *facts, *fitted, arrays["calibration"], header.info, part("flawed."), gates
+                *facts, features, rule, arrays["calibration"], header.info, recovery
             )
+            detector = replace(detector, flawed=part("flawed."), gates=gates)
             logits = np.zeros((1, header.passes, header.classes))
-            detector.with_fpr(header.fpr).judge(logits, dict.fromkeys(gates, np.zeros(1)))
+            columns = dict.fromkeys(gates, np.zeros(1)) | {COPY: logits[:, 0]}
+            detector.with_fpr(header.fpr).judge(logits, columns)
+            detector.recovered(logits, columns)
         except (KeyError, TypeError, ValueError, IndexError, MemoryError) as error:
             raise DetectorFileError(
                 f"{path} is not a usable detector ({describe(error)})"
@@ -225,13 +253,25 @@ class Detector:
         """The largest suspicion that is not flagged."""
         return float(self.calibration[~self.verdict(self.calibration)[1]][-1])
 
-    def score(self, logits: Array, columns: Columns) -> Array:
+    def score(self, logits: Array, columns: Columns, labels: Array = None) -> Array:
         """The suspicion of logits shaped (N, passes, classes), and of what the gates that read
         pixels gave; NaN where it cannot be judged.
 
-        This and `verdict` are the one rule for NumPy, PyTorch and ONNX.
+        This, `verdict` and `recovered` are the one rule for NumPy, PyTorch and ONNX. `labels`
+        stand in for the model's own before the hardened copy.
         """
-        return joined(self.gates, {**columns, SCORES: self._own_score(logits)})
+        scores = scores_of(columns, logits, labels)
+        return joined(self.gates, {**scores, SCORES: self._own_score(logits)})
+
+    def recovered(self, logits: Array, columns: Columns) -> Array:
+        """The likeliest true class, given that the image is flagged."""
+        return self.recovery(self._voters(logits, columns))
+
+    def _voters(self, logits: Array, columns: Columns) -> Array:
+        xp, logits = array_namespace(logits), logits[:, : self.passes]
+        if COPY not in self.gates:
+            return logits
+        return xp.concat([logits, xp.astype(columns[COPY][:, None], logits.dtype)], axis=1)
 
     def _own_score(self, logits: Array) -> Array:
         xp = array_namespace(logits)
@@ -251,7 +291,7 @@ class Detector:
         return joined(self.gates, self.gate_scores(logits, columns))
 
     def gate_scores(self, logits: NDArray[Any], columns: Columns) -> Columns:
-        """`columns`, with the rule's own score of the logits beside them."""
+        """One score of each row from each gate."""
 
         def thread(start: int) -> NDArray[np.float64]:
             with np.errstate(all="ignore"):
@@ -260,7 +300,7 @@ class Detector:
                 )
 
         starts = range(0, max(len(logits), 1), _ROWS_PER_THREAD)
-        return {**columns, SCORES: np.concatenate(in_parallel(thread, starts))}
+        return {**scores_of(columns, logits), SCORES: np.concatenate(in_parallel(thread, starts))}
 
     def judge(
         self,
@@ -271,15 +311,28 @@ class Detector:
     ) -> Verdicts:
         """Verdicts on logits. `errors` holds the reasons for rows that are NaN, where known.
         `at_least` is the suspicion that each row has earned by its file's other readings."""
-        score = np.maximum(self.suspicion(logits, columns), at_least)
+        score = np.maximum(own := self.suspicion(logits, columns), at_least)
         (p_value, flagged), failed = self.verdict(score), np.isnan(score)
         reasons = np.full(len(score), None, dtype=object)
         for row in np.flatnonzero(failed).tolist():
             reasons[row] = (errors or {}).get(row, "the scores hold NaN, infinity or an empty cell")
         label = np.where(failed, -1, logits[:, 0].argmax(axis=1))
-        return Verdicts(
-            flagged, p_value, score, label, reasons, as_output(logits[:, 0], self.outputs)
-        )
+        # Where only another reading is suspect, this one's label is the best guess.
+        is_suspect = flagged & ~failed
+        is_suspect[is_suspect] = self.verdict(own[is_suspect])[1]
+        recovered = np.where(failed, -1, self.likeliest(logits, columns, is_suspect))
+        outputs = as_output(logits[:, 0], self.outputs)
+        return Verdicts(flagged, p_value, score, label, reasons, outputs, recovered)
+
+    def likeliest(
+        self, logits: NDArray[Any], columns: Columns, is_suspect: NDArray[np.bool_]
+    ) -> NDArray[np.int64]:
+        """`recovered` for the suspect NumPy rows, and the model's own label for the others."""
+        labels, suspect = logits[:, 0].argmax(axis=1), np.flatnonzero(is_suspect)
+        size = max(1, _BLOCK_VALUES // (self.passes * self.classes))
+        for rows in (suspect[start : start + size] for start in range(0, len(suspect), size)):
+            labels[rows] = self.recovered(logits[rows], {k: v[rows] for k, v in columns.items()})
+        return labels
 
     def as_first_reading(self, score: float, flaws: Sequence[str], readings: int) -> float:
         """What `score` is worth when it comes from one of a file's `readings` other readings.
@@ -320,4 +373,4 @@ class Detector:
             arrays = {k: convert(v) for k, v in vars(part).items() if getattr(v, "shape", ())}
             return replace(part, **arrays)
 
-        return replace(each(self), features=each(self.features), rule=each(self.rule))
+        return replace(each(self), **{name: each(vars(self)[name]) for name in _FITTED})

@@ -16,8 +16,9 @@ from scoreguard.records import from_json, to_text
 from scoreguard.scores.provenance import Provenance
 
 FORMAT_VERSION = 2
-MAX_BYTES = 2**30
-Arrays = dict[str, NDArray[np.float64]]
+MAX_BYTES = 2**33
+Arrays = dict[str, NDArray[np.floating]]
+NETWORKS = "networks."
 
 
 class Header(Struct, frozen=True):
@@ -28,16 +29,19 @@ class Header(Struct, frozen=True):
     info: Provenance
 
 
-def write(path: PathLike, header: Header, arrays: Arrays) -> None:
+def write(path: PathLike, header: Header, arrays: Arrays, *, private: bool) -> None:
     text = to_text(header)
-    arrays = {name: np.array(values, np.float64, order="C") for name, values in arrays.items()}
+    arrays = {
+        name: np.asarray(values, np.float32 if name.startswith(NETWORKS) else np.float64, order="C")
+        for name, values in arrays.items()
+    }
     metadata = {
         "format": "scoreguard",
         "version": str(FORMAT_VERSION),
         "header": text,
         "sha256": _checksum(text, arrays),
     }
-    write_bytes(path, save(arrays, metadata))
+    write_bytes(path, save(arrays, metadata), private=private)
 
 
 def read(path: PathLike) -> tuple[Header, Arrays]:

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from scoreguard.records import Scalars
 
+FIELDS = ("label", "score", "p_value", "flagged", "error", "recovered_label")
+_UNKNOWN = dict.fromkeys(("label", "score", "p_value", "recovered_label"))
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -20,6 +23,7 @@ class Verdict:
     label: int
     error: str | None
     logits: NDArray[np.floating[Any]]
+    recovered_label: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Verdicts:
     """None, or why the image could not be judged."""
     logits: NDArray[np.floating[Any]]
     """The classifier's scores for the image itself, so that it need not run a second time."""
+    recovered_label: NDArray[np.int64]
+    """The best guess at the true class. It is `label` unless the image is flagged."""
 
     def __len__(self) -> int:
         return len(self.flagged)
@@ -55,8 +61,8 @@ class Verdicts:
     def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> Verdicts: ...
     def __getitem__(self, rows: Any) -> Verdict | Verdicts:
         if isinstance(rows, int | np.integer):
-            *plain, logits = vars(self).values()
-            return Verdict(*(values.item(int(rows)) for values in plain), logits[rows])  # type: ignore[call-arg]
+            plain = {k: v.item(int(rows)) for k, v in vars(self).items() if v.ndim == 1}
+            return Verdict(**plain, logits=self.logits[rows])
         return Verdicts(**{name: values[rows] for name, values in vars(self).items()})
 
     @staticmethod
@@ -69,18 +75,8 @@ class Verdicts:
         """Plain values for JSON or CSV, with None for what an error left unknown.
 
         >>> list(guard.check(images[:1]).records()[0])
-        ['label', 'score', 'p_value', 'flagged', 'error']
+        ['label', 'score', 'p_value', 'flagged', 'error', 'recovered_label']
         """
-        columns = self.label, self.score, self.p_value, self.flagged, self.error
-        return [
-            {
-                "label": None if error else label,
-                "score": None if error else score,
-                "p_value": None if error else p_value,
-                "flagged": flagged,
-                "error": error,
-            }
-            for label, score, p_value, flagged, error in zip(
-                *(c.tolist() for c in columns), strict=True
-            )
-        ]
+        columns = (vars(self)[name].tolist() for name in FIELDS)
+        records = [dict(zip(FIELDS, row, strict=True)) for row in zip(*columns, strict=True)]
+        return [record | _UNKNOWN if record["error"] else record for record in records]

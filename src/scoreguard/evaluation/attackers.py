@@ -44,7 +44,11 @@ def flagged_at(detector: Detector, scores: NDArray[np.float64], fpr: float) -> M
 
 
 def by_attacker(
-    test: ScoreTable, scores: NDArray[np.float64], gates: Columns, detector: Detector
+    test: ScoreTable,
+    scores: NDArray[np.float64],
+    gates: Columns,
+    is_recovered: Mask,
+    detector: Detector,
 ) -> dict[str, Attacker]:
     """The attacker who is caught least often comes first. `test` holds failed attempts too."""
     attacks = defaultdict(list)
@@ -65,7 +69,8 @@ def by_attacker(
         percent, permille = (None if f is None else mean(f, *fooled) for f in stricter)
         through = mean(test.success & ~flagged, *tried)
         each = {name: mean(hits, *fooled) for name, hits in alone.items()}
-        return Attacker(mean(flagged, *fooled), percent, permille, through, names, each)
+        recovered = mean(is_recovered, *(rows & (test.label >= 0) for rows in fooled))
+        return Attacker(mean(flagged, *fooled), percent, permille, through, names, each, recovered)
 
     found = {who: measured(names) for who, names in attacks.items()}
     rates = {who: each.detection_rate.rate for who, each in found.items()}

@@ -1,65 +1,51 @@
-"""Running the audit's attackers over a range of budgets, with the real check as the judge."""
+"""Running the audit's attackers over a range of budgets."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scoreguard.attacks import FGSM, PGD, Attack
+from scoreguard.attacks import FGSM, PGD, Momentum, Transfer
+from scoreguard.attacks.aimed import Aimed, Persuasion, Restart, ScoreDescent
 from scoreguard.attacks.driver import run
 from scoreguard.attacks.evasion import LogitMatching, Orthogonal, RandomSearch, Selective, Shrink
-from scoreguard.attacks.geometry import length
+from scoreguard.attacks.hiding import HiddenTransfer
 from scoreguard.attacks.opponent import Opponent
 from scoreguard.attacks.sample import Sample
+from scoreguard.detection.gates import COPY, TEXTURE
+from scoreguard.evaluation.ledger import (
+    FULL,
+    HEIRS,
+    OWN_DETECTOR,
+    TRANSFER,
+    UNAWARE,
+    UNDEFENDED,
+    Ledger,
+)
 from scoreguard.evaluation.metrics import FORMAT_VERSION, Audit, Budget
 from scoreguard.evaluation.rates import mean_rate
 from scoreguard.generation.scoring import Scored
 from scoreguard.generation.survey import Survey
+from scoreguard.models.classifier import Classifier
 from scoreguard.scores.table import TEST
 from scoreguard.terminal import progress
 from scoreguard.views import Observed
 from scoreguard.views.readings import Checker
 
-UNDEFENDED, UNAWARE, OWN_DETECTOR, FULL = "undefended", "unaware", "own_detector", "full_knowledge"
-_LADDER = (UNAWARE, OWN_DETECTOR, FULL, UNDEFENDED)
-"""Each can do whatever those before it can, so it inherits their successes."""
+_RIVALS = 4
+_HOPELESS = 0.3
+"""So many standard deviations over the threshold, by the copy alone, no other attack is tried."""
 
 
-class _Ledger:
-    """For one batch: the smallest budget at which each attacker won each image."""
-
-    def __init__(self, checker: Checker, sample: Sample) -> None:
-        self.checker, self.sample, self.credit = checker, sample, Counter[str]()
-        self.closest, self.distance = (
-            sample.images.clone(),
-            torch.full((len(sample.images),), torch.inf),
-        )
-        self.budgets = {name: self.distance.double() for name in _LADDER}
-
-    def attempt(
-        self, attacker: str, attack: Attack, starts: Tensor, is_open: Tensor | None = None
-    ) -> None:
-        """Attack the images that `attacker` has not won yet. `starts` moves on to the results."""
-        rows = (self.budgets[attacker].isinf() if is_open is None else is_open).nonzero()[:, 0]
-        if not len(rows):
-            return
-        sample = replace(self.sample.select(rows), starts=starts[rows])
-        starts[rows] = images = run(attack, sample).images
-        verdicts, distance = self.checker.pixels(images.numpy()), length(images - sample.images)
-        wrong = torch.from_numpy((verdicts.label != sample.labels.numpy()) & (verdicts.label >= 0))
-        evades = wrong & ~torch.from_numpy(verdicts.flagged)
-        is_first = evades & self.budgets[FULL][rows].isinf()
-        self.credit[attack.name if attacker == FULL else attacker] += int(is_first.sum())
-        for name in _LADDER[_LADDER.index(attacker) :]:
-            won = rows[wrong if name == UNDEFENDED else evades]
-            self.budgets[name][won] = self.budgets[name][won].clamp_max(attack.budget)
-        closer = evades & (distance < self.distance[rows])
-        self.closest[rows[closer]], self.distance[rows[closer]] = images[closer], distance[closer]
+class _Aim(NamedTuple):
+    targets: Tensor
+    starts: Tensor
+    is_hopeful: Tensor
 
 
 @dataclass(frozen=True)
@@ -71,6 +57,7 @@ class Campaign:
     steps: int
     thorough: bool = False
     seed: int = 0
+    surrogates: Sequence[Classifier] = ()
 
     def run(
         self, survey: Survey, victims: NDArray[np.int64], rare: Sequence[int], show: bool
@@ -85,8 +72,7 @@ class Campaign:
             )
         needed = {
             name: torch.cat([budgets[name] for budgets, _, _ in ledgers]).numpy()
-            for name in _LADDER
-            if name != OWN_DETECTOR or name in self.opponents
+            for name in (UNAWARE, *[TRANSFER] * bool(self.surrogates), *self.opponents, UNDEFENDED)
         }
         is_rare = np.isin(survey.labels[victims], rare)
 
@@ -114,39 +100,93 @@ class Campaign:
         self, sample: Sample, advance: Callable[[int], None]
     ) -> tuple[dict[str, Tensor], Tensor, Counter[str]]:
         """Each attack takes up the images that are left, where the one before it stopped."""
-        ledger, steps = _Ledger(self.checker, sample), self.steps
-        reached = {name: sample.images.clone() for name in _LADDER}
+        ledger = Ledger(self.checker, sample)
+        reached = {name: sample.images.clone() for name in HEIRS}
         for epsilon in self.epsilons:
-            for attack in (
-                FGSM(epsilon=epsilon),
-                PGD(epsilon=epsilon, steps=min(steps, 20), seed=self.seed),
-            ):
-                ledger.attempt(UNAWARE, attack, reached[UNAWARE])
-            for attacker, opponent in self.opponents.items():
-                stages: dict[Any, int] = {LogitMatching: steps, Selective: steps}
-                if self.thorough and attacker == FULL:
-                    stages |= {Orthogonal: steps, RandomSearch: 2 * steps}
-                for kind, count in stages.items():
-                    attack = kind(epsilon=epsilon, opponent=opponent, steps=count, seed=self.seed)
-                    starts = (
-                        reached[attacker].clone() if kind is RandomSearch else reached[attacker]
-                    )
-                    ledger.attempt(attacker, attack, starts)
+            pgd = PGD(epsilon=epsilon, steps=min(self.steps, 20), seed=self.seed)
+            for attack in (FGSM(epsilon=epsilon), pgd):
+                ledger.attempt(UNAWARE, attack, reached[UNAWARE], ledger.is_open(UNAWARE))
+            self._transfer(ledger, epsilon)
+            for attacker in self.opponents:
+                self._evade(ledger, attacker, epsilon, reached[attacker])
             advance(len(sample.images))
         if self.thorough:
-            shrink = Shrink(opponent=self.opponents[FULL], steps=2 * steps)
+            shrink = Shrink(opponent=self.opponents[FULL], steps=2 * self.steps)
             ledger.attempt(FULL, shrink, ledger.closest.clone(), ledger.distance.isfinite())
         return ledger.budgets, ledger.distance, ledger.credit
+
+    def _transfer(self, ledger: Ledger, epsilon: float) -> None:
+        """Without surrogates, it is made on the model itself, by the attacker who has that."""
+        own = self.opponents.get(OWN_DETECTOR)
+        texture = own.observer.networks.get(TEXTURE) if own else None
+        if self.surrogates or texture:
+            attacker = TRANSFER if self.surrogates else OWN_DETECTOR
+            attack = HiddenTransfer(
+                imitated=Transfer(self.surrogates) if self.surrogates else Momentum(),
+                texture=texture,
+                epsilon=epsilon,
+                steps=self.steps,
+                seed=self.seed,
+            )
+            ledger.attempt(attacker, attack, ledger.sample.images.clone(), ledger.is_open(attacker))
+
+    def _evade(self, ledger: Ledger, attacker: str, epsilon: float, reached: Tensor) -> None:
+        opponent, is_full = self.opponents[attacker], self.thorough and attacker == FULL
+        settings: Any = {"epsilon": epsilon, "opponent": opponent, "seed": self.seed}
+
+        def attempt(
+            kind: Any, starts: Tensor, chosen: Any, targets: Tensor | None = None, times: int = 1
+        ) -> None:
+            attack = kind(**settings, steps=times * self.steps)
+            ledger.attempt(attacker, attack, starts, ledger.is_open(attacker) & chosen, targets)
+
+        has_copy = COPY in opponent.observer.networks
+        aims = self._aims(ledger, attacker, epsilon) if has_copy or is_full else []
+        hopeful = aims[0].is_hopeful if aims else True
+        for aim in aims[: _RIVALS if attacker == FULL else 1] if has_copy else ():
+            attempt(Aimed, aim.starts, aim.is_hopeful, aim.targets)
+            attempt(ScoreDescent, aim.starts, aim.is_hopeful, aim.targets)
+        if is_full or not has_copy:
+            attempt(LogitMatching, reached, hopeful)
+            attempt(Selective, reached, hopeful)
+        if not is_full:
+            return
+        attempt(Orthogonal, reached, hopeful)
+        for aim in aims:
+            attempt(Restart, aim.starts, aim.is_hopeful, aim.targets)
+            attempt(ScoreDescent, aim.starts, aim.is_hopeful, aim.targets)
+        # On every image, since it is the check on the gradients that called some hopeless.
+        attempt(RandomSearch, aims[0].starts if has_copy else reached.clone(), True, times=2)
+
+    def _aims(self, ledger: Ledger, attacker: str, epsilon: float) -> list[_Aim]:
+        """Wrong classes for each image, first the one that the copy can be brought nearest to."""
+        opponent, sample = self.opponents[attacker], ledger.sample
+        device, rows = sample.runner.device, ledger.is_open(attacker).nonzero()[:, 0]
+        given = sample.images.to(device), sample.labels.to(device)
+        targets = opponent.rivals(*given, _RIVALS if self.thorough else 2).cpu()
+        starts, floors = sample.images.repeat(len(targets), 1, 1, 1, 1), torch.zeros(targets.shape)
+        if COPY not in opponent.observer.networks or not len(rows):
+            return list(map(_Aim, targets, starts, floors == 0, strict=True))
+        attack = Persuasion(epsilon=epsilon, opponent=opponent, steps=max(self.steps // 2, 8))
+        for rank, classes in enumerate(targets):
+            images = run(attack, replace(sample, targets=classes).select(rows)).images
+            logits = opponent.observer.networks[COPY](images)
+            starts[rank, rows], floors[rank, rows] = images, opponent.floor(logits, classes[rows])
+        order = floors.argsort(dim=0, stable=True), torch.arange(targets.shape[1])
+        # Whoever holds only a detector of their own cannot tell what is hopeless.
+        limit = opponent.goal + _HOPELESS * opponent.score_scale if attacker == FULL else torch.inf
+        return list(map(_Aim, targets[order], starts[order], floors[order] <= limit, strict=True))
 
 
 def short_audit(checker: Checker, scored: Scored, show: bool) -> Audit | None:
     """The audit in every fit's report, sized to take about a tenth of the fit's time."""
     table, survey, rare = scored.table, scored.survey, scored.table.provenance.rare or ()
     victims = survey.balanced((scored.parts == TEST) & survey.correct, rare, 0)
-    if not (len(victims) and checker.runner.has_gradients):
+    if not (len(victims) and checker.has_gradients):
         return None
     rows = table[table.is_clean & (table.part == TEST)]
-    clean = Observed(rows.logits[:, : checker.detector.passes], rows.gates)
+    gates = {name: rows.gates[name] for name in checker.observer.networks}
+    clean = Observed(rows.logits[:, : checker.detector.passes], gates)
     campaign = Campaign(
         checker, {FULL: Opponent.of(checker, clean)}, (2 / 255, 4 / 255, 8 / 255), 15
     )

@@ -88,6 +88,8 @@ def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.Meth
     strictly = flagged_at(detector, scores, 0.01)
     thresholds = np.quantile(scores[clean], 1 - _ROC_ALARMS) if clean.any() else np.zeros(0)
     predicted, edges = test.logits[:, 0].argmax(axis=1), np.histogram_bin_edges(scores, 40)
+    is_suspect = detector.verdict(every)[1] & tried.is_finite & (tried.label >= 0)
+    is_recovered = detector.likeliest(tried.logits, tried.gates, is_suspect) == tried.label
     caught = partial(mean_over, test.source, sides.values())
 
     def by_attack(r: NDArray[np.bool_]) -> m.Caught:
@@ -120,7 +122,10 @@ def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.Meth
         ),
         by_strength=_by_strength(test.l2[attacked], flagged[attacked]),
         sides={name: by_side(side) for name, side in sides.items() if RARE in sides},
-        attackers=by_attacker(tried, every, gates, detector),
+        attackers=by_attacker(tried, every, gates, is_recovered, detector),
+        recovered_false_alarms=rate(
+            is_recovered[tried.success][clean & flagged & (test.label >= 0)]
+        ),
     )
 
 

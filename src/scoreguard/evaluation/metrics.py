@@ -43,6 +43,8 @@ class Attacker(Struct, frozen=True):
     attacks: list[str]
     gates: dict[str, Rate] = {}
     """Where there are several, what each would catch alone, with all of the false alarms."""
+    recovered: Rate = Rate()
+    """The share of successful attacks whose `recovered_label` is the true class."""
 
 
 class Side(Struct, frozen=True):
@@ -69,6 +71,8 @@ class MethodMetrics(Struct, frozen=True):
     by_strength: list[StrengthRate]
     sides: dict[str, Side] = {}
     attackers: dict[str, Attacker] = {}
+    recovered_false_alarms: Rate = Rate()
+    """The share of flagged clean images whose `recovered_label` is the true class."""
 
 
 class ModelFacts(Struct, frozen=True):

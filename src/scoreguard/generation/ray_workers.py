@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -13,17 +13,20 @@ from typing import Any
 import torch
 
 from scoreguard.errors import ScoreguardError, describe, require
+from scoreguard.generation.networks import Networks
 from scoreguard.generation.shards import Shard, Work, Workers, score_shard
 from scoreguard.images.decode import Frame, Pixels
 from scoreguard.models.classifier import Classifier
+from scoreguard.models.context import neutral
 from scoreguard.models.onnx_network import OnnxNetwork
 from scoreguard.models.runner import Runner
 from scoreguard.scores.table import ScoreTable
+from scoreguard.views.observer import Network
 
 RETRIES = 3
 """For a worker that dies. An exception in a shard would only happen again, and is not retried."""
 
-_loaded: dict[str, Runner] = {}
+_loaded: dict[str, tuple[Runner, Mapping[str, Network]]] = {}
 
 
 @contextmanager
@@ -52,11 +55,12 @@ def ray_workers(classifier: Classifier, runner: Runner, address: str) -> Iterato
         )
         model = ray.put(_by_value(ray, classifier, "the model"))
         frame = replace(runner.frame, resize=None)  # Workers get decoded pixels.
-        setting = (os.urandom(8).hex(), model, frame, runner.output)
         # Twice the slots keeps every worker busy, and bounds the pixels in flight.
         slots = 2 * max(gpus or int(resources.get("CPU", 1)), 1)
 
-        def workers(work: Work) -> Iterator[tuple[Shard, ScoreTable]]:
+        def workers(work: Work, networks: Networks) -> Iterator[tuple[Shard, ScoreTable]]:
+            gates = ray.put(_by_value(ray, networks, "the hardened model"))
+            setting = (os.urandom(8).hex(), model, gates, frame, runner.output)
             waiting = iter(work)
             running: dict[Any, Shard] = {}
             while True:
@@ -91,19 +95,23 @@ def _gpus(classifier: Classifier, present: int) -> int:
     return present if classifier.device.type == "cuda" else 0
 
 
+@neutral()
 def _score(
-    run: str, model: bytes, frame: Frame, output: str, shard: bytes, pixels: Pixels
+    run: str, model: bytes, gates: bytes, frame: Frame, output: str, shard: bytes, pixels: Pixels
 ) -> ScoreTable:
-    """Each worker process builds the model once, and keeps it for the run's other shards."""
+    """Each worker process builds the networks once, and keeps them for the other shards."""
     loads = require("ray.cloudpickle", "ray").loads
     if run not in _loaded:
         torch.set_num_threads(1)
         _loaded.clear()
-        classifier = loads(model)
-        if classifier.device and classifier.device.type == "cuda":
-            classifier.device = torch.device("cuda")  # Ray shows each worker its own GPU alone.
-        _loaded[run] = classifier.runner(frame, output=output)
-    return score_shard(_loaded[run], loads(shard), pixels)
+        classifier, networks = loads(model), loads(gates)
+        for each in filter(None, [classifier, networks.hardened_model]):
+            if each.device and each.device.type == "cuda":
+                each.device = torch.device("cuda")  # Ray shows each worker its own GPU alone.
+        runner = classifier.runner(frame, output=output)
+        _loaded[run] = runner, networks.built(runner)
+    runner, built = _loaded[run]
+    return score_shard(runner, loads(shard), pixels, built)
 
 
 def _by_value(ray: Any, thing: Any, what: str) -> bytes:

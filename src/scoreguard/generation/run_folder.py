@@ -37,6 +37,11 @@ class RunFolder:
     overwrite: bool = False
     outputs: Sequence[str] = ()
 
+    @property
+    def scratch(self) -> Path | None:
+        """Where a claimed run may keep files until it is published."""
+        return self.path and self.path / UNFINISHED
+
     def spare(self, inputs: Iterable[Any]) -> None:
         """Refuse to go on if one of these files would be replaced."""
         if self.path is not None:
@@ -77,7 +82,7 @@ class RunFolder:
         file = self.path / UNFINISHED / f"{name}.safetensors"
         with suppress(FileNotFoundError, SafetensorError):
             return load_file(file)
-        write_bytes(file, save(dict(weights := train())))
+        write_bytes(file, save(dict(weights := train())), private=True)
         return weights
 
     def shard(self, key: str) -> ScoreTable | None:

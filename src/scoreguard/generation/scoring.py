@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -15,24 +15,27 @@ from scoreguard import __version__
 from scoreguard.attacks import mixture
 from scoreguard.attacks.registry import Recipe, Wanted, from_settings, named_apart
 from scoreguard.attacks.transfer import surrogates_of
-from scoreguard.detection.gates import TEXTURE
+from scoreguard.detection.gates import COPY, TEXTURE
 from scoreguard.detection.methods import Method
 from scoreguard.generation.assignment import Assignment
+from scoreguard.generation.copies import Hardened, hardened
+from scoreguard.generation.networks import Networks
 from scoreguard.generation.own_attacks import read_own_attacks
 from scoreguard.generation.ray_workers import ray_workers
 from scoreguard.generation.run_folder import RunFolder
 from scoreguard.generation.settings import Settings
 from scoreguard.generation.shards import Shard, Workers, local_workers
 from scoreguard.generation.survey import Survey
+from scoreguard.hardening.recipe import Hardening
 from scoreguard.models.classifier import Classifier
 from scoreguard.models.identity import describe_model
+from scoreguard.models.trainer import Weights
 from scoreguard.scores.kinds import LOGITS, usual_looks
 from scoreguard.scores.provenance import Provenance
 from scoreguard.scores.sides import COMMON, RARE, rare_classes
 from scoreguard.scores.table import CALIBRATION, FIT, OWN, TEST, ScoreTable
 from scoreguard.terminal import notify, progress
 from scoreguard.texture import training
-from scoreguard.texture.network import Weights, digest
 from scoreguard.views import View
 
 _TEACHER = (
@@ -54,9 +57,11 @@ class Plan:
     """Attack misclassified images too, count failed attacks, and make no harmless changes."""
     tuning_counts: Sequence[int] | None = None
     """On how many images to tune each attack."""
-    networks: Mapping[str, Weights] = field(default_factory=dict)
-    """The trained networks of the gates to score."""
+    networks: Networks = field(default_factory=Networks)
+    """The gates' networks that are there already."""
     trains_texture: bool = False
+    copy: Hardening | Classifier | None = None
+    """How to train a hardened copy, or the robust model that stands in for one."""
 
     @property
     def harmless_shares(self) -> dict[str, float]:
@@ -73,7 +78,7 @@ class Scored:
     parts: NDArray[np.str_]
     recipes: Sequence[Recipe]
     views: Sequence[View]
-    networks: Mapping[str, Weights]
+    networks: Networks
     notices: list[str]
 
 
@@ -82,9 +87,8 @@ def generate(
 ) -> Scored:
     """Score the surveyed images, clean and attacked. What `folder` holds already is kept."""
     models = [survey.classifier, *surrogates_of(r.attack for r in plan.attacks.recipes)]
-    folder.spare(
-        [*(f for model in models for f in model.files), *survey.images.files, plan.adversarial]
-    )
+    inputs = filter(None, [*models, survey.images, plan.copy, plan.networks.hardened_model])
+    folder.spare([*(file for each in inputs for file in each.files), plan.adversarial])
     own = (
         None
         if plan.adversarial is None
@@ -108,12 +112,17 @@ def generate(
     ) as workers:
         work = _Work(assignment, plan, folder, workers, settings.progress)
         work.claim()
-        recipes = work.recipes()
+        # First, since it is the likeliest to stop.
+        copy = hardened(plan.copy, assignment, folder, settings.progress) if plan.copy else None
+        recipes, weights = work.recipes(), dict(plan.networks.weights)
         if plan.trains_texture:
-            work = replace(work, plan=replace(plan, networks={TEXTURE: work.texture(teacher)}))
-        table, views = work.table(recipes)
-    table = replace(table, provenance=_provenance(table, assignment, recipes, views))
-    return Scored(table, survey, parts, recipes, views, work.plan.networks, notices)
+            weights[TEXTURE] = work.texture(teacher)
+        if copy:
+            weights[COPY], notices = copy.weights, notices + copy.notices
+        networks = Networks(weights, copy.model if copy else plan.networks.hardened_model)
+        table, views = replace(work, plan=replace(plan, networks=networks)).table(recipes)
+    table = replace(table, provenance=_provenance(table, assignment, recipes, views, copy))
+    return Scored(table, survey, parts, recipes, views, networks, notices)
 
 
 def _not_measuring(plan: Plan, surrogate: Classifier) -> Plan:
@@ -123,7 +132,11 @@ def _not_measuring(plan: Plan, surrogate: Classifier) -> Plan:
 
 
 def _provenance(
-    table: ScoreTable, assignment: Assignment, recipes: Sequence[Recipe], views: Sequence[View]
+    table: ScoreTable,
+    assignment: Assignment,
+    recipes: Sequence[Recipe],
+    views: Sequence[View],
+    copy: Hardened | None,
 ) -> Provenance:
     survey, parts, runner = assignment.survey, assignment.parts, assignment.survey.runner
     return Provenance(
@@ -138,7 +151,8 @@ def _provenance(
         rare=list(assignment.rare),
         rare_attacks={r.name: r.attack.settings() for r in recipes if r.side == RARE},
         model=describe_model(survey.classifier, runner),
-        seen={part: survey.digests[parts == part].tobytes().hex() for part in (FIT, CALIBRATION)},
+        seen={part: survey.digests[parts == part].tobytes().hex() for part in (FIT, CALIBRATION)}
+        | ({COPY: copy.seen} if copy else {}),
     )
 
 
@@ -169,10 +183,7 @@ class _Work:
             "seed": self.assignment.seed,
             "attacks": [self.plan.attacks.has_default, recipes, self.assignment.rare],
             "method": self.plan.method.name,
-            "texture gate": [
-                self.plan.trains_texture,
-                list(map(digest, self.plan.networks.values())),
-            ],
+            "texture gate": [self.plan.trains_texture, self.plan.networks.digests],
             "views": views
             if isinstance(views, int)
             else [(v.name, v.own and np.round(v.fingerprint(shape), 2)) for v in views],
@@ -246,7 +257,8 @@ class _Work:
     def _run(self, title: str, planned: Iterable[Shard], views: Sequence[View]) -> ScoreTable:
         survey, own = self.assignment.survey, self.assignment.own
         shards = [
-            replace(shard, views=tuple(views), networks=self.plan.networks) for shard in planned
+            replace(shard, views=tuple(views), gates=self.plan.networks.digests)
+            for shard in planned
         ]
         tables = {s.key: table for s in shards if (table := self.folder.shard(s.key)) is not None}
         missing = [shard for shard in shards if shard.key not in tables]
@@ -256,7 +268,7 @@ class _Work:
             for s in missing
         )
         with progress(title, sum(shard.cost for shard in missing), show=self.show) as advance:
-            for shard, table in self.workers(work):
+            for shard, table in self.workers(work, self.plan.networks):
                 self.folder.store(shard.key, table)
                 tables[shard.key] = table
                 advance(shard.cost)

@@ -16,6 +16,7 @@ from scoreguard.attacks.base import COUNTS, Attack
 from scoreguard.attacks.driver import run
 from scoreguard.attacks.geometry import length
 from scoreguard.attacks.sample import Sample
+from scoreguard.generation.networks import Networks
 from scoreguard.images import harmless
 from scoreguard.images.decode import Pixels
 from scoreguard.models.context import neutral
@@ -23,8 +24,8 @@ from scoreguard.models.runner import Runner
 from scoreguard.records import to_text
 from scoreguard.scores.provenance import Provenance
 from scoreguard.scores.table import FIT, HARMLESS, ScoreTable
-from scoreguard.texture.network import Weights, digest, gate_networks
 from scoreguard.views import Observer, View
+from scoreguard.views.observer import Network
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Shard:
     parts: NDArray[np.str_]
     seed: int
     views: tuple[View, ...] = ()
-    networks: Mapping[str, Weights] = field(default_factory=dict)
+    gates: Mapping[str, str] = field(default_factory=dict)
+    """The digest of each gate's network."""
     copy: int = 0
     """Above 0, the images are first shifted and shaded a little, to stand in for further ones."""
 
@@ -51,7 +53,7 @@ class Shard:
 
     @cached_property
     def key(self) -> str:
-        seen_by = [*(view.name for view in self.views), *map(digest, self.networks.values())]
+        seen_by = [*(view.name for view in self.views), *self.gates.values()]
         what = self.name, self.attack and self.attack.identity(), seen_by
         text = to_text(
             [what, self.rows, self.sources, self.labels, self.parts, self.seed, self.copy]
@@ -69,17 +71,23 @@ class Shard:
 
 
 Work = Iterable[tuple[Shard, Pixels]]
-Workers = Callable[[Work], Iterator[tuple[Shard, ScoreTable]]]
+Workers = Callable[[Work, Networks], Iterator[tuple[Shard, ScoreTable]]]
 """Runs shards somewhere, and yields each with its table in any order."""
 
 
 @contextmanager
 def local_workers(runner: Runner) -> Iterator[Workers]:
-    yield lambda work: ((shard, score_shard(runner, shard, pixels)) for shard, pixels in work)
+    def workers(work: Work, networks: Networks) -> Iterator[tuple[Shard, ScoreTable]]:
+        built = networks.built(runner)
+        return ((shard, score_shard(runner, shard, pixels, built)) for shard, pixels in work)
+
+    yield workers
 
 
 @neutral()
-def score_shard(runner: Runner, shard: Shard, pixels: Pixels) -> ScoreTable:
+def score_shard(
+    runner: Runner, shard: Shard, pixels: Pixels, networks: Mapping[str, Network]
+) -> ScoreTable:
     """The one shard function, for local runs and Ray alike."""
     originals = images = torch.tensor(pixels)
     success = kept = torch.ones(len(images), dtype=torch.bool)
@@ -101,8 +109,7 @@ def score_shard(runner: Runner, shard: Shard, pixels: Pixels) -> ScoreTable:
             for image, source, part in zip(pixels, shard.sources, shard.parts, strict=True)
         ]
         images = torch.from_numpy(np.stack(changed))
-    observer = Observer(shard.views, gate_networks(shard.networks, runner))
-    logits, gates = observer.pixels(runner, images.numpy())
+    logits, gates = Observer(shard.views, networks).pixels(runner, images.numpy())
     table = ScoreTable.of(
         logits,
         shard.sources,
@@ -113,5 +120,4 @@ def score_shard(runner: Runner, shard: Shard, pixels: Pixels) -> ScoreTable:
         l2=length(images - originals).numpy(),
         linf=length(images - originals, torch.inf).numpy(),
     )
-    provenance = Provenance(gates={name: digest(each) for name, each in shard.networks.items()})
-    return replace(table, gates=gates, provenance=provenance)[kept.numpy()]
+    return replace(table, gates=gates, provenance=Provenance(gates=dict(shard.gates)))[kept.numpy()]

@@ -1,6 +1,5 @@
 """One pass over the clean images, which finds what would spoil a run before any attack starts."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,6 @@ from torch.nn import functional as F
 from scoreguard.attacks.sample import Sample
 from scoreguard.errors import InputError
 from scoreguard.generation.settings import Settings
-from scoreguard.images.decode import Pixels
 from scoreguard.images.image_set import ImageSet, Label
 from scoreguard.images.labels import ClassNames, class_indices
 from scoreguard.images.sources import open_images
@@ -86,10 +84,12 @@ class Survey:
             return self
         if not kept.any():
             raise InputError(f"all of these images {why}; use new ones")
+        notice = f"Left out {(~kept).sum()} images that {why}."
+        return replace(self.select(kept), notices=(*self.notices, notice))
+
+    def select(self, kept: NDArray[Any]) -> Survey:
         arrays: Any = {k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return replace(
-            self, **arrays, notices=(*self.notices, f"Left out {(~kept).sum()} images that {why}.")
-        )
+        return replace(self, **arrays)
 
 
 def open_clean(images: Any, labels: Any, channels: int | None, settings: Settings) -> ImageSet:
@@ -113,7 +113,7 @@ def survey_images(
         for batch in images.batches(runner.frame, runner.batch_size):
             pixels = torch.from_numpy(batch.pixels).nan_to_num(0, 0, 0)
             logits = runner.logits(pixels.to(runner.device)).cpu()
-            digests[batch.indices] = [_digest(image) for image in pixels.numpy()]
+            digests[batch.indices] = batch.digests()
             thumbnails[batch.indices] = F.adaptive_avg_pool2d(pixels, 8).flatten(1).numpy()
             predicted[batch.indices] = logits.argmax(dim=1).numpy()
             labels += batch.labels
@@ -205,8 +205,3 @@ def _has_swapped_classes(survey: Survey) -> bool:
         if votes.argmax() != label and votes.max() > 0.6 * votes.sum():
             taken_for[int(label)] = int(votes.argmax())
     return bool(taken_for) and set(taken_for) == set(taken_for.values())
-
-
-def _digest(image: Pixels) -> int:
-    levels = np.rint(image * 255).astype(np.uint8)
-    return int.from_bytes(hashlib.blake2b(levels.tobytes(), digest_size=8).digest(), "little")

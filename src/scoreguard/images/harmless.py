@@ -23,25 +23,34 @@ def change(kind: str, image: Pixels, rng: np.random.Generator, *, varied: bool =
         deviation = rng.uniform(low, high) if varied else usual
         noisy = image * 255 + rng.normal(0, deviation, image.shape)
         return np.rint(noisy).clip(0, 255).astype(np.float32) / np.float32(255)
+    if kind == "jpeg":
+        return compressed(image, int(rng.integers(60, 96)) if varied else 75)
     channels, height, width = image.shape
     if channels not in (1, 3):
         return np.concatenate([change(kind, band[None], rng, varied=varied) for band in image])
-    frame = Frame(channels, height, width)
-    if kind == "jpeg":
-        return decode(
-            encode(image, "JPEG", quality=int(rng.integers(60, 96)) if varied else 75), frame
-        )
     scale = rng.uniform(0.65, 0.95) if varied else 0.75
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
-    return decode(to_pillow(image).resize(size, Image.Resampling.BILINEAR), frame)
+    return decode(
+        to_pillow(image).resize(size, Image.Resampling.BILINEAR), Frame(channels, height, width)
+    )
 
 
-def another_shot(image: Pixels, rng: np.random.Generator) -> Pixels:
-    """Shifted by up to a sixteenth, and a little brighter or darker. No model should mind that."""
+def compressed(image: Pixels, quality: int) -> Pixels:
+    channels, height, width = image.shape
+    if channels not in (1, 3):
+        return np.concatenate([compressed(band[None], quality) for band in image])
+    return decode(encode(image, "JPEG", quality=quality), Frame(channels, height, width))
+
+
+def shifted(image: Pixels, rng: np.random.Generator) -> Pixels:
+    """By up to a sixteenth of each side."""
     reach = [max(1, side // 16) for side in image.shape[1:]]
     top, left = (rng.integers(2 * most + 1) for most in reach)
     padded = np.pad(image, [(0, 0), *((most, most) for most in reach)], mode="edge")
-    shifted = padded[:, top : top + image.shape[1], left : left + image.shape[2]]
-    return np.rint(shifted * (255 * rng.uniform(0.85, 1.1))).clip(0, 255).astype(
-        np.float32
-    ) / np.float32(255)
+    return padded[:, top : top + image.shape[1], left : left + image.shape[2]]
+
+
+def another_shot(image: Pixels, rng: np.random.Generator) -> Pixels:
+    """Shifted, and a little brighter or darker. No model should mind that."""
+    levels = np.rint(shifted(image, rng) * (255 * rng.uniform(0.85, 1.1))).clip(0, 255)
+    return levels.astype(np.float32) / np.float32(255)

@@ -1,5 +1,6 @@
 """A collection of pictures that is read a few at a time."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,12 @@ class Batch:
     pixels: Pixels
     labels: list[Label]
     errors: list[str | None]
+
+    def digests(self) -> NDArray[np.uint64]:
+        """Equal for images with equal 8-bit pixels, however they were stored."""
+        levels = np.rint(np.nan_to_num(self.pixels, posinf=0, neginf=0) * 255).astype(np.uint8)
+        hashes = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in levels)
+        return np.frombuffer(b"".join(hashes), "<u8")
 
 
 @dataclass(frozen=True)

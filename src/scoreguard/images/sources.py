@@ -37,8 +37,10 @@ def open_images(source: Any, labels: Any = None, *, channels: int | None = None)
     return replace(images, fetch=lambda row: (images.fetch(row)[0], given[row]), class_names=None)
 
 
-def open_training_images(source: PathLike) -> ImageSet:
-    """The training split of "cifar10", or of a folder of parquet files or of class folders."""
+def training_split(source: Any) -> ImageSet | None:
+    """That of "cifar10", or of a folder of parquet files or of class folders, if it has one."""
+    if not isinstance(source, str | os.PathLike):
+        return None
     path = Path(source)
     if str(path) == "cifar10" and not path.exists():
         return cifar10(train=True)
@@ -46,9 +48,13 @@ def open_training_images(source: PathLike) -> ImageSet:
     tables = [
         f for f in filter(_is_parquet, files) if folders.split_of(f.relative_to(path)) == "train"
     ]
-    if not tables and not (path / "train").is_dir():
-        raise InputError(f"{path} has no split named 'train' to train a network on")
-    return open_images(tables or path / "train")
+    return open_images(tables or path / "train") if tables or (path / "train").is_dir() else None
+
+
+def open_training_images(source: PathLike) -> ImageSet:
+    if (images := training_split(source)) is None:
+        raise InputError(f"{source} has no split named 'train' to train a network on")
+    return images
 
 
 def open_everything(

@@ -1,5 +1,7 @@
 """Choosing a device, and running unaffected by the caller's PyTorch modes."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 import torch
 
 from scoreguard.errors import InputError, describe
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -24,6 +28,24 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         words in str(error) for words in ("out of memory", "can't allocate memory")
     )
+
+
+@contextmanager
+def kept_memory() -> Iterator[None]:
+    """Stop glibc from handing freed tensors back to the system, only to fault them in again at the
+    next step. Afterwards its thresholds are the highest that it would reach by itself."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    for size in (2**25, 2**30):  # An older glibc refuses the second.
+        mallopt(_MMAP_THRESHOLD, size)
+    mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        mallopt(_MMAP_THRESHOLD, 2**25)
+        mallopt(_TRIM_THRESHOLD, 2**26)
 
 
 @contextmanager

@@ -78,6 +78,17 @@ class Runner:
     def is_accelerated(self) -> bool:
         return self._scoring is not self.adapter
 
+    def around(self, network: nn.Module) -> Runner:
+        """A runner for another network that is called in the same way."""
+        return Runner(
+            self.adapter.around(network),
+            self.frame,
+            self._examples,
+            precision=self.precision,
+            output=self.output,
+            accelerate=self._accelerate,
+        )
+
     def logits(self, images: Tensor) -> Tensor:
         """Float32 logits shaped (N, classes), in as many batches as it takes."""
         try:
@@ -152,7 +163,7 @@ class Runner:
     @cached_property
     def _differentiable(self) -> Forward | None:
         for graph in filter(None, dict.fromkeys([self._quick_graph, self.graph])):
-            forward = self._as_logits(graph)
+            forward = self.as_logits(graph)
             try:
                 self._sample(forward)
             except (RuntimeError, TypeError, ValueError) as error:
@@ -178,7 +189,7 @@ class Runner:
         graph = copy.deepcopy(self._quick_graph)
         graph.network.to(torch.bfloat16)  # type: ignore[attr-defined]
         graph.convention = replace(graph.convention, dtype=torch.bfloat16)
-        rough = self._as_logits(graph)
+        rough = self.as_logits(graph)
         try:
             likeness = torch.cosine_similarity(self._sample(rough), self._sample(exact))
             logits = self._in_parts(exact, self._examples)
@@ -188,7 +199,8 @@ class Runner:
         is_close = error <= 0.05 * logits.std(dim=1).median()
         return rough if likeness.median() > 0.85 and is_close else exact
 
-    def _as_logits(self, graph: Forward) -> Forward:
+    def as_logits(self, graph: Forward) -> Forward:
+        """`graph` gives what the model does. This gives logits, with their gradients."""
         if self.output == "probabilities":
             unsquashed = Unsquashed(graph)
             logits = self._in_parts(unsquashed, self._examples)

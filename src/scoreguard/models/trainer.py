@@ -1,56 +1,88 @@
-"""Training a convolutional network with batch norm in few steps.
+"""Training a network in few steps.
 
-Convolutions take Muon's orthogonalised steps (Jordan et al., 2024), and everything else Adam's.
+Filters take Muon's orthogonalised steps (Jordan et al., 2024), and everything else Adam's.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from scoreguard.models.fast import has_fast_bfloat16
 
+Weights = Mapping[str, NDArray[Any]]
 _MOMENTUM = 0.85
 
 
 class Trainer:
-    """`rate` is Adam's. Both rates rise over `warm_up` steps, and fall to zero at `steps`."""
+    """`rate` is Adam's. Both rates rise over `warm_up` steps, and fall to zero at `steps`.
+
+    Without an `angle`, the network is untrained and has batch norm after each convolution. With
+    one it is trained already, and each step turns its filters and matrices by that much.
+    """
 
     def __init__(
-        self, untrained: nn.Module, device: torch.device, steps: int, rate: float, warm_up: int
+        self,
+        network: nn.Module,
+        device: torch.device,
+        steps: int,
+        rate: float,
+        warm_up: int,
+        angle: float | None = None,
     ) -> None:
-        self.network = untrained.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.device, self.is_rough = device, has_fast_bfloat16(device)
         self.steps, self.rate, self.warm_up = steps, rate, warm_up
         # Random steps add up as their root, so filters turn as far in a short run as in a long.
-        self.angle = min(1.6 / steps**0.5, 0.08)
-        self.filters = [p for p in self.network.parameters() if p.ndim == 4]
+        self.angle = angle or min(1.6 / steps**0.5, 0.08)
+        turned = (2, 4) if angle else (4,)
+        weights = [p for p in self.network.parameters() if p.is_floating_point()]
+        self.filters = [p for p in weights if p.ndim in turned]
+        self.lengths = [float(p.norm()) if angle else _rank(p) ** 0.5 for p in self.filters]
         self.momenta = [torch.zeros_like(p) for p in self.filters]
-        others = [p for p in self.network.parameters() if p.ndim != 4]
-        self.adam = torch.optim.Adam([{"params": [p]} for p in others], fused=True)
+        others = [{"params": [p]} for p in weights if p.ndim not in turned]
+        self.adam = torch.optim.Adam(others or [{"params": []}], fused=True)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_rough)
 
     def step(
-        self, number: int, batch: Tensor, targets: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
+        self,
+        number: int,
+        batch: Tensor,
+        targets: Tensor,
+        loss: Callable[[Tensor, Tensor], Tensor],
+        forward: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
+        """`forward` calls the network, where it does not take the batch as it is."""
         inputs = batch.to(self.device, memory_format=torch.channels_last)
         pace = min((number + 1) / self.warm_up, 1) * (1 - number / self.steps)
         self.network.zero_grad()
         with torch.enable_grad():
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_rough):
-                logits = self.network(inputs)
+            with self.precision():
+                logits = (forward or self.network)(inputs)
             loss(logits.float(), targets.to(self.device)).backward()
         for group in self.adam.param_groups:
             # A wide layer adds up the steps of all its inputs, so each must be smaller.
-            group["lr"] = pace * self.rate * min(1, 256 / group["params"][0][0].numel())
+            width = max((math.prod(p.shape[1:]) for p in group["params"]), default=1)
+            group["lr"] = pace * self.rate * min(1, 256 / width)
         self.adam.step()
         with torch.no_grad():
-            for weight, momentum in zip(self.filters, self.momenta, strict=True):
+            for weight, length, momentum in zip(
+                self.filters, self.lengths, self.momenta, strict=True
+            ):
+                if weight.grad is None or not length:
+                    continue
                 momentum.mul_(_MOMENTUM).add_(weight.grad)
                 move = self._orthogonalised((weight.grad + _MOMENTUM * momentum).flatten(1))
-                # Batch norm ignores a filter's length, so fix it and let the rate be an angle.
-                weight.mul_(min(move.shape) ** 0.5 / weight.norm())
-                weight.sub_(move.view(weight.shape), alpha=pace * self.angle)
+                # A norm layer ignores a filter's length, so fix it and let the rate be an angle.
+                weight.mul_(length / weight.norm())
+                scale = length / _rank(weight) ** 0.5
+                weight.sub_(move.view(weight.shape), alpha=pace * self.angle * scale)
 
     def _orthogonalised(self, matrix: Tensor) -> Tensor:
         """Singular values brought near one by Newton-Schulz steps, with Jordan's coefficients."""
@@ -72,3 +104,7 @@ class Trainer:
         self.network.load_state_dict(weights)
         self.adam.load_state_dict(adam)
         self.momenta = momenta
+
+
+def _rank(weight: Tensor) -> int:
+    return min(weight.flatten(1).shape)

@@ -9,6 +9,7 @@ from scoreguard.attacks.registry import Attacks
 from scoreguard.detection.methods import METHODS
 from scoreguard.evaluation.assessment import completed, gallery
 from scoreguard.evaluation.measuring import measure
+from scoreguard.generation.networks import Networks
 from scoreguard.generation.run_folder import METRICS, REPORT, SCORES, open_run
 from scoreguard.generation.scoring import Plan, generate
 from scoreguard.generation.settings import RunOptions, Settings
@@ -48,7 +49,7 @@ def evaluate(
         guard.observer.views,
         adversarial,
         rare,
-        networks=detector.networks,
+        networks=Networks(detector.networks, guard.hardened_model),
     )
     with open_run(settings.out, (SCORES, METRICS, REPORT), overwrite=settings.overwrite) as folder:
         survey = guard.survey(images, labels, settings)

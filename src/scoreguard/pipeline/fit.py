@@ -12,11 +12,13 @@ from scoreguard.detection.splits import assign_parts
 from scoreguard.evaluation.assessment import completed, gallery
 from scoreguard.evaluation.campaign import short_audit
 from scoreguard.evaluation.measuring import fit_beside_baselines
+from scoreguard.generation.copies import wanted_copy
 from scoreguard.generation.run_folder import FIT_OUTPUTS, open_run
 from scoreguard.generation.scoring import Plan, generate
 from scoreguard.generation.settings import RunOptions, Settings
 from scoreguard.generation.survey import open_clean, survey_clean
 from scoreguard.guard import Guard
+from scoreguard.hardening.recipe import EPSILON
 from scoreguard.models.classifier import as_classifier
 from scoreguard.models.context import neutral
 from scoreguard.records import to_json
@@ -39,6 +41,10 @@ def fit(
     adversarial: Any = None,
     surrogates: Any = None,
     texture: bool = True,
+    harden: Any = None,
+    harden_steps: int | None = None,
+    harden_epsilon: float = EPSILON,
+    hardened_model: Any = None,
     audit: bool = True,
     **options: Unpack[RunOptions],
 ) -> Guard:
@@ -57,6 +63,11 @@ def fit(
         surrogates: Similar models, from which transferred attacks are measured.
         texture: Whether the method "views" also learns the texture of perturbations from the
             pixels. Without it, most transferred attacks are missed.
+        harden: Images on which to train a hardened copy of the model, such as its training images.
+            They need no labels. The copy makes an attacker who knows the detector pay.
+        harden_steps: Training steps. By default ten passes over the images, and at most 8,000.
+        harden_epsilon: The L-infinity budget that the copy is trained against.
+        hardened_model: A robust model of your own, in place of training a copy.
         audit: Whether to measure what an attacker with the detector file gets through.
         limit: Use a random sample of this many images.
         use_labels: Whether to read the data's labels.
@@ -70,21 +81,27 @@ def fit(
     {'fit': 61, 'calibration': 19, 'test': 20}
     """
     settings, method = Settings(seed, **options), method_for(method)
-    plan = Plan(
-        wanted_attacks(attacks, adversarial, surrogates, seed),
-        method,
-        count_or_views(views),
-        adversarial,
-        trains_texture=texture and method.takes_gates,
-    )
+    wanted, views = wanted_attacks(attacks, adversarial, surrogates, seed), count_or_views(views)
     with open_run(settings.out, FIT_OUTPUTS, overwrite=settings.overwrite) as folder:
         classifier = as_classifier(model)
+        copy = wanted_copy(method, classifier, harden, harden_steps, harden_epsilon, hardened_model)
+        plan = Plan(
+            wanted,
+            method,
+            views,
+            adversarial,
+            trains_texture=texture and method.takes_gates,
+            copy=copy,
+        )
         clean = open_clean(images, labels, classifier.inputs.channels, settings)
         assign_parts(len(clean), fpr, seed)  # Refuses too few images before the model runs.
         survey = survey_clean(clean, classifier, classifier.runner_for(clean), settings)
         scored = generate(survey, assign_parts(len(survey), fpr, seed), plan, folder, settings)
-        detector, metrics = fit_beside_baselines(scored.table, method, fpr, seed, scored.networks)
-        guard = Guard.of(detector, classifier, survey.runner, scored.views)
+        detector, metrics = fit_beside_baselines(
+            scored.table, method, fpr, seed, scored.networks.weights
+        )
+        robust = scored.networks.hardened_model
+        guard = Guard.of(detector, classifier, survey.runner, scored.views, robust)
         guard = guard.knowing_flaws(clean, survey.rows[scored.parts == CALIBRATION])
         metrics = completed(metrics, guard, scored)
         if audit:

@@ -12,11 +12,14 @@ if TYPE_CHECKING:
 @overload
 def load(path: PathLike) -> Detector: ...
 @overload
-def load(path: PathLike, model: Any, *, views: Any = ()) -> Guard: ...
-def load(path: PathLike, model: Any = None, *, views: Any = ()) -> Detector | Guard:
+def load(path: PathLike, model: Any, *, views: Any = (), hardened_model: Any = None) -> Guard: ...
+def load(
+    path: PathLike, model: Any = None, *, views: Any = (), hardened_model: Any = None
+) -> Detector | Guard:
     """With `model`, a `Guard` that checks images. Without, a `Detector` that needs no torch.
 
-    Any other model than the fitted one is refused. `views` takes your own view functions again.
+    Any other model than the fitted one is refused. `views` takes your own view functions again,
+    and `hardened_model` your own robust model.
 
     >>> guard.save("detector.safetensors")
     >>> scoreguard.load("detector.safetensors", model).views
@@ -27,4 +30,4 @@ def load(path: PathLike, model: Any = None, *, views: Any = ()) -> Detector | Gu
         return detector
     from scoreguard.guard import Guard
 
-    return Guard.attach(detector, model, views)
+    return Guard.attach(detector, model, views, hardened_model)

@@ -18,6 +18,7 @@ ATTACKERS = {
     "undefended": ("No detector", "#8a8f98"),
     "full_knowledge": ("Holds the detector file", "#b3261e"),
     "own_detector": ("Fits their own detector", "#d98600"),
+    "transfer": ("Has a similar model, and hides its texture", "#6f42c1"),
     "unaware": ("Does not know of the detector", "#0b6e99"),
 }
 

@@ -1,9 +1,15 @@
 """How figures are written, in the HTML report and in the terminal alike."""
 
+from scoreguard.detection.gates import COPY, SCORES, TEXTURE
 from scoreguard.evaluation.metrics import Audit, MethodMetrics, Metrics
 from scoreguard.evaluation.rates import Rate
 from scoreguard.records import Scalars
 
+_GATES = {
+    SCORES: "reads the class scores",
+    TEXTURE: "reads the fine detail of the pixels",
+    COPY: "asks a hardened model whether it believes the label",
+}
 _IN_LEVELS = ("fgsm", "pgd", "apgd", "momentum", "transfer", "square")
 
 
@@ -35,6 +41,15 @@ def transfer_caveat(metrics: Metrics) -> str:
     risk = "may be harder to catch" if len(metrics.gates) > 1 else "scores alone miss most of them"
     return f"Attacks transferred from a similar model were not measured, and {risk}." + (
         " Name one with --surrogate." if metrics.model else ""
+    )
+
+
+def hardening_advice(metrics: Metrics) -> str:
+    if COPY in metrics.gates or not metrics.model:
+        return ""
+    return (
+        "This detector has no hardened copy of the model. One makes an attacker who knows the "
+        "detector pay, and recovers more true labels; fit with --harden and your training images."
     )
 
 
@@ -92,14 +107,16 @@ def summary(metrics: Metrics) -> list[str]:
     lines += ["", *_aligned(table), ""]
     if "views" in metrics.methods and not metrics.views:
         lines.append("No views were scored, so the method views had only the ranked scores.")
+    advice = list(filter(None, [hardening_advice(metrics)]))
     if not (audit := metrics.audit):
-        return [*lines, "These rates are for attackers who do not know of the detector."]
+        return [*lines, "These rates are for attackers who do not know of the detector.", *advice]
     evaded = ", ".join(f"{b.evasion_rate:.0%} at {levels(b.epsilon)}" for b in audit.budgets)
     undefended = ", ".join(percent(b.attackers["undefended"]) for b in audit.budgets)
     return [
         *lines,
         f"An attacker who holds the detector file got past it on at least {evaded}, "
         f"of {audit.images} images (with no detector: {undefended}).",
+        *advice,
     ]
 
 
@@ -107,16 +124,21 @@ def gates_alone(metrics: Metrics) -> list[str]:
     return metrics.gates if len(metrics.gates) > 1 else []
 
 
+def gate_meanings(metrics: Metrics) -> str:
+    return "; ".join(f"{gate} {_GATES[gate]}" for gate in metrics.gates)
+
+
 def _by_attacker(metrics: Metrics) -> list[list[str]]:
     gates = gates_alone(metrics)
     titles = ["attacker, worst first", "caught", *(f"{gate} alone" for gate in gates)]
-    return [[*titles, "at 1% alarms", "fools and passes"]] + [
+    return [[*titles, "at 1% alarms", "fools and passes", "label recovered"]] + [
         [
             who,
             counted(each.detection_rate),
             *(percent(each.gates[gate]) for gate in gates),
             percent(each.at_1_percent),
             counted(each.gets_through),
+            percent(each.recovered),
         ]
         for who, each in metrics.own.attackers.items()
     ]

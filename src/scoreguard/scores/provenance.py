@@ -54,7 +54,7 @@ class Provenance(Struct, frozen=True):
     rare_attacks: dict[str, Scalars] = {}
     model: SavedModel | None = None
     seen: dict[str, str] = {}
-    """For the parts that made the detector, the digests of their images in hexadecimal."""
+    """The digests, in hexadecimal, of the images that fitted, calibrated, and trained a copy."""
     protocol: Scalars | None = None
     accuracy: float | None = None
 

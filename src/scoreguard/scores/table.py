@@ -1,6 +1,7 @@
 """The score table: the only link between the classifier and the detector."""
 
 import json
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -47,7 +48,7 @@ class ScoreTable:
     """Shaped (rows, 1 + views, classes), the image itself first."""
     provenance: Provenance = Provenance()
     gates: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
-    """What each gate that reads the pixels makes of the image."""
+    """What each gate that reads the pixels makes of the image: a score, or a row of logits."""
 
     @staticmethod
     def of(logits: NDArray[Any], source: Any, part: Any, attack: Any, **others: Any) -> ScoreTable:
@@ -105,13 +106,10 @@ class ScoreTable:
         )
 
     def write(self, path: PathLike) -> None:
-        _, passes, classes = self.logits.shape
-        flat = pa.array(self.logits.astype(np.float32, copy=False).reshape(-1))
+        classes = self.logits.shape[2]
         columns = {name: np.ascontiguousarray(vars(self)[name]) for name in _COLUMNS}
-        columns |= {_GATE + name: scores for name, scores in self.gates.items()}
-        table = pa.table(
-            {**columns, "logits": pa.FixedSizeListArray.from_arrays(flat, passes * classes)}
-        )
+        columns |= {_GATE + name: _cells(scores) for name, scores in self.gates.items()}
+        table = pa.table({**columns, "logits": _cells(self.logits)})
         header = to_text({"version": FORMAT_VERSION, "classes": classes, "info": self.provenance})
         metadata = {_KEY: header, _KEY + b".crc32": str(zlib.crc32(header.encode()))}
         with atomic(path) as partial:
@@ -129,6 +127,18 @@ class ScoreTable:
         if not is_ours(table):
             raise InputError(f"{path} is not a score table that scoreguard wrote")
         return from_arrow(table, Path(path))
+
+
+def _cells(values: NDArray[Any]) -> pa.Array:
+    flat = pa.array(values.astype(np.float32, copy=False).reshape(-1))
+    width = math.prod(values.shape[1:])
+    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, width)
+
+
+def _values(column: pa.ChunkedArray) -> NDArray[np.float32]:
+    if not pa.types.is_fixed_size_list(column.type):
+        return column.to_numpy()
+    return column.combine_chunks().flatten().to_numpy().reshape(-1, column.type.list_size)
 
 
 def read_parquet(path: Path) -> pa.Table:
@@ -179,12 +189,11 @@ def from_arrow(table: pa.Table, path: Path) -> ScoreTable:
             raise InputError(f"{path} was written by a newer scoreguard; upgrade to read it")
         if any(column.null_count for column in table.columns):
             raise ValueError("it has empty cells")
-        cells = table["logits"].combine_chunks()
-        shape = (len(table), cells.type.list_size // header["classes"], header["classes"])
-        logits = cells.flatten().to_numpy().reshape(shape)
+        passes = table["logits"].type.list_size // header["classes"]
+        logits = _values(table["logits"]).reshape(len(table), passes, header["classes"])
         read = ScoreTable.of(logits, **{name: table[name].to_numpy() for name in _COLUMNS})
         provenance = from_json(header["info"], Provenance)
-        gates = {name: table[_GATE + name].to_numpy() for name in provenance.gates}
+        gates = {name: _values(table[_GATE + name]) for name in provenance.gates}
         return replace(read, provenance=provenance, gates=gates)
     except InputError:
         raise

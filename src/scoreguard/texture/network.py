@@ -3,22 +3,14 @@
 What it computes from its weights is part of the detector format.
 """
 
-import hashlib
-from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from scoreguard.detection.gates import TEXTURE
-from scoreguard.errors import DetectorFileError, describe
-from scoreguard.models.runner import Runner
+from scoreguard.models.trainer import Weights
 from scoreguard.views.library import blur
 
-Weights = Mapping[str, NDArray[Any]]
 _WIDTHS, _STRIDES = (24, 32, 48, 48), (1, 2, 2, 1)
 
 
@@ -64,19 +56,3 @@ def _detail(images: Tensor) -> Tensor:
         return (16 * detail).tanh()
     brightness = detail.mean(dim=1, keepdim=True)
     return torch.cat([16 * brightness, 64 * (detail - brightness)], dim=1).tanh()
-
-
-def gate_networks(weights: Mapping[str, Weights], runner: Runner) -> dict[str, TextureNetwork]:
-    """Each gate's network, on the model's device."""
-    try:
-        kinds, channels = {TEXTURE: TextureNetwork}, runner.frame.channels
-        return {name: kinds[name].of(w, channels, runner.device) for name, w in weights.items()}
-    except (KeyError, RuntimeError) as error:
-        raise DetectorFileError(
-            f"the detector's gates cannot be built ({describe(error)}); upgrade scoreguard"
-        ) from error
-
-
-def digest(weights: Weights) -> str:
-    values = (np.asarray(weights[name], np.float32).tobytes() for name in sorted(weights))
-    return hashlib.sha256(b"".join(values)).hexdigest()[:16]

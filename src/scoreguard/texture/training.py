@@ -6,11 +6,11 @@ from torch.nn import functional as F
 
 from scoreguard.attacks.sample import Sample
 from scoreguard.models.classifier import Classifier
-from scoreguard.models.trainer import Trainer
+from scoreguard.models.trainer import Trainer, Weights
 from scoreguard.terminal import progress
 from scoreguard.texture.draws import Draws
 from scoreguard.texture.examples import Examples
-from scoreguard.texture.network import TextureNetwork, Weights
+from scoreguard.texture.network import TextureNetwork
 from scoreguard.texture.perturbations import TILE, perturbations
 
 MOST_PIXELS = 2**24

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scoreguard.detection.gates import Columns
+from scoreguard.detection.gates import COPY, Columns
 from scoreguard.images.decode import Pixels
 from scoreguard.models.runner import Runner
 from scoreguard.scores.kinds import Array
@@ -27,7 +27,7 @@ class Observed(NamedTuple):
 class Observer:
     views: Sequence[View] = ()
     networks: Mapping[str, Network] = field(default_factory=dict)
-    """For each gate that reads the pixels, from images to one score each."""
+    """For each gate that reads the pixels, from images to a score or to logits."""
 
     def __call__(self, model: Network, images: Tensor) -> Observed:
         """On tensors, from one batch of the images and all their views."""
@@ -53,9 +53,8 @@ class Observer:
 
     def blank(self, count: int, classes: int) -> Observed:
         logits = np.full((count, 1 + len(self.views), classes), np.nan, np.float32)
-        return Observed(
-            logits, {name: np.full(count, np.nan, np.float32) for name in self.networks}
-        )
+        shapes = {name: (count, classes) if name == COPY else count for name in self.networks}
+        return Observed(logits, {k: np.full(v, np.nan, np.float32) for k, v in shapes.items()})
 
 
 def fill(whole: Observed, rows: Array, part: Observed) -> None:

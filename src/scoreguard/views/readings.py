@@ -58,6 +58,11 @@ class Checker:
     runner: Runner = field(repr=False)
     observer: Observer = field(repr=False)
 
+    @property
+    def has_gradients(self) -> bool:
+        parts = self.runner, *self.observer.networks.values()
+        return all(getattr(part, "has_gradients", True) for part in parts)
+
     @neutral()
     def files(self, images: ImageSet, rows: Indices) -> Verdicts:
         """Judge some pictures, each under all of its readings."""

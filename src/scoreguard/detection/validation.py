@@ -1,0 +1,76 @@
+"""Setting the gates, and keeping those that help on fitting images that trained no network."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from scoreguard.detection.gates import COPY, SCORES, Columns, Gate, joined, scores_of, validates
+from scoreguard.detection.methods import Method
+from scoreguard.detection.search import low_alarm_recall
+from scoreguard.detection.svm import Tuning
+from scoreguard.detection.training import FEWEST_ROWS, in_blocks, weighted_rows
+from scoreguard.scores.kinds import Array
+from scoreguard.scores.table import ScoreTable
+
+_TRANSFER_WEIGHT = 1 / 3
+_LOG_ODDS_CENTRE = -2.0
+"""A network's own log-odds are taken at their word. Ranked among clean images instead, a shift from
+very clean to fairly clean, as by another camera, would count as much as an attack."""
+_VETO_ALARMS = ((0.04, 0.02), (0.025, 0.035))
+"""Of 5% false alarms, those of the copy alone and those of the sum, which overlap. An attacker who
+quiets every other gate still has to stay under the first."""
+_TOLERATED_LOSS = 0.01
+
+
+def validated_gates(
+    table: ScoreTable, method: Method, tuning: Tuning, networks: Mapping[str, Mapping[str, Array]]
+) -> dict[str, Gate]:
+    """Gates for the fitting rows in `table`, or none if the scores alone do as well."""
+    table = table[table.success & table.is_finite]
+    held, rest = (table[validates(table.source) == side] for side in (True, False))
+    counts = [rows.sum() for part in (held, rest) for rows in (part.is_clean, part.is_attacked)]
+    if min(counts) < FEWEST_ROWS:
+        return {}
+    features, rule = method.train(rest, tuning)
+    own = in_blocks(lambda logits: rule(features(logits)), held.logits)
+    # A transferred attack leaves the scores as an honest image's, and few fitting attacks do.
+    unmoved = np.where(held.is_attacked, np.resize(own[held.is_clean], len(own)), own)
+    rows, scores = weighted_rows(held, own[:, None]), scores_of(held.gates, held.logits)
+
+    def caught(gates: Mapping[str, Gate], own: Array = own) -> float:
+        return low_alarm_recall(rows, joined(gates, {**scores, SCORES: own}))
+
+    def quality(gates: Mapping[str, Gate]) -> float:
+        return caught(gates) + _TRANSFER_WEIGHT * caught(gates, unmoved)
+
+    first = {SCORES: _logistic(own[held.is_clean], 0.5, 0.9, least_range=0.1)}
+    gates = first | {
+        k: Gate(_LOG_ODDS_CENTRE, 1.0, network=v) for k, v in networks.items() if k != COPY
+    }
+    gates = gates if len(gates) > 1 and (tuning.keeps_gates or quality(gates) > quality({})) else {}
+    if COPY not in networks:
+        return gates
+    # The copy was trained on none of the fitting images, so all of them can set its gate.
+    doubts = scores_of(table.gates, table.logits)[COPY][table.is_clean]
+    copy = replace(_logistic(doubts, 0.85, 0.96, least_range=1e-6), network=networks[COPY])
+    summed = (gates or first) | {COPY: copy}
+    clean = {name: values[held.is_clean] for name, values in {**scores, SCORES: own}.items()}
+    vetoes = [_veto(summed, clean, *alarms) for alarms in _VETO_ALARMS]
+    for veto in (*vetoes, 0.0):
+        trial = summed | {COPY: replace(copy, veto=veto)}
+        if tuning.keeps_gates or caught(trial) >= caught(gates) - _TOLERATED_LOSS:
+            return trial
+    return gates
+
+
+def _logistic(clean: Array, low: float, high: float, least_range: float) -> Gate:
+    """The gate whose logistic distribution has two of the clean scores' quantiles."""
+    near, far = np.nanquantile(clean, [low, high]).tolist()
+    start, end = (np.log(share / (1 - share)).item() for share in (low, high))
+    scale = max(far - near, least_range) / (end - start)
+    return Gate(near - start * scale, scale)
+
+
+def _veto(gates: Mapping[str, Gate], clean: Columns, own: float, summed: float) -> float:
+    return float(np.nanquantile(joined(gates, clean), 1 - summed) / -np.log(own))

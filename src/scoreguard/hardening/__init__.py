@@ -1,0 +1,1 @@
+"""The hardened copy: the user's model, trained further against small perturbations."""
