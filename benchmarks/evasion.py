@@ -20,13 +20,9 @@ from scoreguard.deploy import GuardModule
 from scoreguard.detection.calibration import p_values
 from scoreguard.evaluation.metrics import Audit
 from scoreguard.evaluation.rates import mean_rate, rate
-from scoreguard.guard import Guard
 from scoreguard.records import from_json
 from scoreguard.report.wording import audit_summary, counted, percent
-from scoreguard.scores.table import ScoreTable
 
-STEPS = {"resnet20": 7812, "resnet18": 2600, "animals": 312}
-"""The default, or what two cores do within 45 minutes."""
 AUDITED = {"animals": 50}
 SPLITS = 1000
 
@@ -34,27 +30,9 @@ SPLITS = 1000
 class Trial:
     def __init__(self, name):
         self.name, self.model = name, scoreguard.Classifier(material.model_name(name))
-        self.training = (
-            material.SHARED / "data" / ("imagenet-1000" if name == "animals" else "cifar10")
-        )
-        options = "--harden", self.training, "--harden-steps", STEPS[name]
-        self.guards = self.both(material.fit_once(f"hardened-{name}", name, *options))
+        self.guards = material.both_guards(material.hardened_fit(name), name)
         self.images, self.labels = material.held_out(name)
-        right = torch.from_numpy(self.model(self.images)).argmax(dim=1) == self.labels
-        self.victims = [
-            part[right][: AUDITED.get(name, 200)] for part in (self.images, self.labels)
-        ]
-
-    def both(self, run):
-        """The run's guard, and one from the same score table without the copy."""
-        guard = scoreguard.load(run / "detector.safetensors", self.model)
-        networks = {k: v for k, v in guard.detector.networks.items() if k != "copy"}
-        plain = material.detector(ScoreTable.read(run / "scores.parquet"), networks=networks)
-        views = guard.observer.views
-        return {
-            "hardened": guard,
-            "no copy": Guard.of(plain, guard.classifier, guard.runner, views),
-        }
+        self.victims = material.correct(name, AUDITED.get(name, 200))
 
     def verdicts(self, images):
         guard = self.guards["hardened"]
@@ -102,9 +80,15 @@ def audit(trial):
     if not (own / "detector.safetensors").exists():
         images, labels = material.tensors(trial.name, material.attackers_rows(trial.name))
         options = {"views": trial.guards["hardened"].views, "audit": False, "seed": 1}
-        options |= {"harden": trial.training, "harden_steps": max(STEPS[trial.name] // 10, 100)}
+        options |= {
+            "harden": material.training_images(trial.name),
+            "harden_steps": max(material.HARDENING_STEPS[trial.name] // 10, 100),
+        }
         scoreguard.fit(trial.model, images, labels, out=own, **options)
-    theirs, surrogate = trial.both(own), next(reversed(attackers.surrogates(trial.name).values()))
+    theirs, surrogate = (
+        material.both_guards(own, trial.name),
+        next(reversed(attackers.surrogates(trial.name).values())),
+    )
     for who, guard in trial.guards.items():
         options = {"attacker_guard": theirs[who], "surrogates": surrogate}
         result = rows[who] = scoreguard.audit(guard, *trial.victims, limit=200, **options)
@@ -149,7 +133,7 @@ def apgd(trial):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     parts = {part.__name__: part for part in (detection, audit, apgd)}
-    for name in [word for word in sys.argv[1:] if word not in parts] or STEPS:
+    for name in [word for word in sys.argv[1:] if word not in parts] or material.HARDENING_STEPS:
         trial = Trial(name)
         for title in [word for word in sys.argv[1:] if word in parts] or parts:
             material.record(f"evasion-{title}-{name}", parts[title](trial))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import animals
@@ -14,11 +15,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import torch
 
-from scoreguard import Classifier, Detector
+from scoreguard import Classifier, Detector, Guard, load
 from scoreguard.detection.svm import Tuning
 from scoreguard.images.decode import Frame
 from scoreguard.images.sources import open_images
 from scoreguard.records import to_text
+from scoreguard.scores.table import ScoreTable
 
 SHARED = Path(os.environ.get("SCOREGUARD_SHARED", Path(__file__).parents[2] / "shared"))
 WORK = Path(__file__).with_name("work")
@@ -30,6 +32,8 @@ CIFAR_MODELS = ("resnet20", "resnet56", "resnet18")
 # Defaults were chosen on CIFAR-10 test images 6,900 and up, which no benchmark reads.
 FITTING, HELD_OUT = range(2000), range(2000, 4000)
 NIPS_FITTING, NIPS_HELD_OUT = range(500), range(500, 1000)
+HARDENING_STEPS = {"resnet20": 7812, "resnet18": 2600, "animals": 312}
+"""The default, or what two cores do within 45 minutes."""
 
 sys.dont_write_bytecode = True
 sys.path.append(str(SHARED / "models"))
@@ -161,3 +165,30 @@ def fit_once(title, name, *options):
         print(f"{out.name}: {cost['seconds']:.0f} s, {cost['megabytes']:.0f} MB")
         record(out.name, cost)
     return out
+
+
+def training_images(name):
+    return SHARED / "data" / ("imagenet-1000" if name in PHOTO_MODELS else "cifar10")
+
+
+def hardened_fit(name):
+    options = "--harden", training_images(name), "--harden-steps", HARDENING_STEPS[name]
+    return fit_once(f"hardened-{name}", name, *options)
+
+
+def both_guards(run, name):
+    """The run's guard, and one from the same score table without the hardened copy."""
+    guard = load(run / "detector.safetensors", model_name(name))
+    networks = {k: v for k, v in guard.detector.networks.items() if k != "copy"}
+    plain = detector(ScoreTable.read(run / "scores.parquet"), networks=networks)
+    plain = replace(plain, likeness=guard.detector.likeness)
+    parts = guard.classifier, guard.runner, guard.observer.views
+    return {"hardened": guard, "no copy": Guard.of(plain, *parts)}
+
+
+@functools.cache
+def correct(name, count):
+    """The first held-out images that the model gets right, and their labels."""
+    images, labels = (part[: 2 * count] for part in held_out(name))
+    right = torch.from_numpy(Classifier(model_name(name))(images)).argmax(dim=1) == labels
+    return images[right][:count], labels[right][:count]

@@ -12,6 +12,7 @@ from scoreguard.plugins import signature_of
 MEMBERS = {
     "Guard": ("check", "stream", "calibrate", "save"),
     "Detector": ("fit", "check", "calibrate", "save"),
+    "Monitor": ("check", "alarms", "clear", "save"),
     "Verdicts": ("records",),
 }
 HEAD = """# API reference
@@ -45,7 +46,14 @@ def section(name, thing):
 
 
 def arguments(name, thing):
-    if name.split(".")[-1] in (*MEMBERS, "AttackResult", "Method", "ScoreguardError"):
+    if name.split(".")[-1] in (
+        "Guard",
+        "Detector",
+        "Verdicts",
+        "AttackResult",
+        "Method",
+        "ScoreguardError",
+    ):
         return ""
     signature = signature_of(thing)
     plain = [

@@ -1,4 +1,9 @@
 import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import material
@@ -72,3 +77,34 @@ def cli(capsys):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return call
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    """A real server on loopback that keeps nothing on disk, with `url`, `stop` and `start`."""
+    program = shutil.which("valkey-server") or shutil.which("redis-server")
+    if not (program or os.environ.get("SCOREGUARD_REQUIRE_VALKEY")):
+        pytest.skip("needs valkey-server or redis-server")
+    from valkey import ConnectionError, Valkey
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server = SimpleNamespace(url=f"valkey://127.0.0.1:{port}", client=Valkey("127.0.0.1", port))
+
+    def start():
+        words = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+        server.process = subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL)
+        while server.process.poll() is None:
+            with suppress(ConnectionError):
+                return server.client.ping()
+            time.sleep(0.02)
+        pytest.fail(f"{program} did not start")
+
+    def stop():
+        server.process.kill()
+        server.process.wait()
+
+    server.start, server.stop = start, stop
+    start()
+    yield server
+    stop()

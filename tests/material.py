@@ -104,3 +104,18 @@ def python(code, *arguments, **options):
     done = subprocess.run(words, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def scenes(count, seed=0, side=32):
+    """Unrelated grey pictures with the spectrum of photographs."""
+    rng, waves = np.random.default_rng(seed), np.fft.fftfreq(2 * side)
+    spectrum = np.fft.fft2(rng.normal(size=(count, 1, 2 * side, 2 * side)))
+    fields = np.fft.ifft2(spectrum / (np.hypot(waves[:, None], waves) + 0.02) ** 1.3).real
+    fields = fields[..., :side, :side] / fields.std()
+    return (0.5 + 0.15 * fields).clip(0, 1).astype(np.float32)
+
+
+def probes(image, count, seed=0):
+    """Near-copies, as an attack that feels for the boundary sends them."""
+    noise = np.random.default_rng(seed).normal(0, 1 / 255, (count, *image.shape))
+    return (image + noise).clip(0, 1).astype(np.float32)

@@ -14,6 +14,8 @@ PAGES = [
     "scores",
     "deployment",
     "extending",
+    "hardening",
+    "monitor",
 ]
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from scoreguard.detection.verdicts import Verdicts
     from scoreguard.guard import Guard
     from scoreguard.models.classifier import Classifier
+    from scoreguard.monitor.monitor import Monitor
     from scoreguard.pipeline.attack import write_attacked
     from scoreguard.pipeline.audit import audit
     from scoreguard.pipeline.evaluate import evaluate
@@ -25,6 +26,7 @@ __all__ = [
     "Detector",
     "Guard",
     "Method",
+    "Monitor",
     "ScoreguardError",
     "Verdicts",
     "attacks",
@@ -42,6 +44,7 @@ _HOMES = {
     "Detector": "detection.detector",
     "Guard": "guard",
     "Method": "detection.methods",
+    "Monitor": "monitor.monitor",
     "Verdicts": "detection.verdicts",
     "audit": "pipeline.audit",
     "evaluate": "pipeline.evaluate",

@@ -43,6 +43,10 @@ class OutputError(ScoreguardError):
     """A destination that is taken, or in use by another process."""
 
 
+class StoreError(ScoreguardError):
+    """A monitor's shared store that cannot be reached."""
+
+
 class MissingExtraError(ScoreguardError, ImportError):
     """An optional dependency that is not installed."""
 

@@ -91,26 +91,29 @@ class Guard(Checker):
         >>> [(names, len(verdicts)) for names, verdicts in guard.stream(images[:2])]
         [(['0', '1'], 2)]
         """
+        return self.judging(self.batches(images), fpr)
+
+    def judging(self, batches: Iterable[ImageSet], fpr: float | None = None) -> Stream:
         guard = replace(self, detector=self.detector.with_fpr(fpr))
+        return ((part.names(), guard.files(part, range(len(part)))) for part in batches)
+
+    def batches(self, images: Any) -> Iterator[ImageSet]:
         if isinstance(images, str | os.PathLike) and Path(images).is_dir():
-            yield from guard.stream_paths([images], passed_over := PassedOver())
+            yield from self.batches_under([images], passed_over := PassedOver())
             if passed_over.count:
                 notify(str(passed_over))
-            return
-        opened, size = (
-            open_images(images, channels=self.runner.frame.channels),
-            self.runner.batch_size,
-        )
-        for start in range(0, len(opened), size):
-            rows = range(start, min(start + size, len(opened)))
-            yield list(map(opened.name, rows)), guard.files(opened, rows)
+        else:
+            opened = open_images(images, channels=self.runner.frame.channels)
+            yield from opened.parts(self.runner.batch_size)
 
-    def stream_paths(self, paths: Iterable[PathLike], passed_over: PassedOver) -> Stream:
-        """`stream` over files and everything in folders, without listing them first."""
+    def batches_under(
+        self, paths: Iterable[PathLike], passed_over: PassedOver
+    ) -> Iterator[ImageSet]:
+        """Of files and everything in folders, without listing them first."""
         size, channels, count = self.runner.batch_size, self.runner.frame.channels, 0
         for part in open_everything(map(Path, paths), size, channels, passed_over):
             count += len(part)
-            yield from self.stream(part)
+            yield from part.parts(size)
         if not count:
             raise InputError(f"found no images to check. {passed_over}".strip(" ."))
 
@@ -133,7 +136,7 @@ class Guard(Checker):
         provenance = structs.replace(
             old, seen={**old.seen, CALIBRATION: survey.digests.tobytes().hex()}
         )
-        detector = replace(self.detector, provenance=provenance)
+        detector = replace(self.detector, provenance=provenance, likeness=survey.likeness())
         detector = detector.calibrated_on(*self.observed(survey.images, survey.rows), fpr)
         return replace(self, detector=detector, metrics=None).knowing_flaws(
             survey.images, survey.rows

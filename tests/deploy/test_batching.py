@@ -33,7 +33,7 @@ class Model:
 def served(run, scenario, max_queue=64):
     model = Model()
     guard = scoreguard.load(run / "detector.safetensors", model)
-    transport = httpx.ASGITransport(application(guard, None, max_queue, 2**20, 16, 10**6))
+    transport = httpx.ASGITransport(application(guard, None, max_queue, 2**20, 16, 10**6, "", None))
     model.sizes.clear()
 
     async def main():

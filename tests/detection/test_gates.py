@@ -148,9 +148,16 @@ def test_the_copy_flags_whatever_the_other_gates_say_and_gives_the_label_back(ha
     np.testing.assert_array_equal(verdicts.recovered_label[~flagged], verdicts.label[~flagged])
 
 
-def test_a_copy_that_would_cost_detection_is_left_out(gated):
-    _, detector = with_copy(sees_through=False)
-    assert list(detector.gates) == ["scores", "texture"]
+def test_a_useless_copy_gets_no_veto_and_a_misleading_one_is_left_out(gated):
+    table, useless = with_copy(sees_through=False)
+    assert useless.gates["copy"].veto == 0
+    copy = table.gates["copy"]
+    copy[:] = opinions(table.logits[:, 0].argmax(axis=1), 0)
+    # It doubts a thirtieth of the honest images, by more than any other gate could make up for.
+    doubted = table.is_clean & (np.arange(len(table)) % 30 == 0)
+    copy[doubted] = 1000 * np.roll(copy[doubted], 1, axis=1)
+    networks = NETWORKS | {"copy": {}}
+    detector = scoreguard.Detector.from_table(table, "views", 0.05, Tuning(), networks)
     assert list(detector.provenance.gates) == ["texture"]
     np.testing.assert_array_equal(detector.calibration, gated.calibration)
 

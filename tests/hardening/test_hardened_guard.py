@@ -19,7 +19,7 @@ from scoreguard.attacks.opponent import Opponent
 from scoreguard.errors import InputError, ModelError, WrongModelError
 
 IMAGES, LABELS = (part[600:] for part in material.digits())
-EPSILON = 32 / 255
+EPSILON = 24 / 255
 QUICK = {"attacks": "fgsm,ddn:steps=8", "views": ["median"], "texture": False, "audit": False}
 
 
@@ -152,13 +152,14 @@ def test_a_robust_model_of_the_users_serves_a_remote_classifier(robust, attacked
         lambda x: material.logits_of(network, np.asarray(x)), class_names=names
     )
     given = scoreguard.Classifier(robust, class_names=names[::-1])
-    options = QUICK | {"attacks": "square:60/255:steps=30", "limit": 300}
+    options = QUICK | {"attacks": "square:100/255:steps=40", "limit": 300}
     fitted = scoreguard.fit(remote, material.digits()[0][:600], hardened_model=given, **options)
     fitted.save(path := tmp_path / "detector")
     assert path.stat().st_size < 500_000
     verdicts = scoreguard.load(path, remote, hardened_model=robust).check(attacked[0])
     assert verdicts.records() == fitted.check(attacked[0]).records()
-    assert (verdicts.recovered_label == attacked[1]).mean() > 0.7
+    assert verdicts.flagged.mean() > 0.5
+    assert (verdicts.recovered_label == attacked[1])[verdicts.flagged].mean() > 0.9
     with pytest.raises(InputError, match="give it again with --hardened-model"):
         scoreguard.load(path, remote)
     with pytest.raises(WrongModelError, match=r"hardened model .* is not the one"):

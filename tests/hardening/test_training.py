@@ -12,6 +12,7 @@ from torch import nn
 
 import scoreguard
 from scoreguard import attacks
+from scoreguard.attacks.geometry import box, each
 from scoreguard.attacks.sample import Sample
 from scoreguard.errors import HardeningError, InputError, ModelError
 from scoreguard.hardening import training
@@ -167,13 +168,12 @@ def test_the_watch_sees_a_copy_that_learned_only_the_first_step():
 
     def collapsed(images):
         """Right wherever pixels have moved by the whole budget, as after one signed step."""
-        gaps = (images.flatten(1)[:, None] - known).abs()
-        nearest = gaps.amax(dim=2).argmin(dim=1)
-        gap = gaps[range(len(images)), nearest].detach()
-        is_one_step = (((gap - 0.25).abs() < 1e-4).sum(dim=1) > 0.9 * (gap > 1e-4).sum(dim=1)) & (
-            not images.requires_grad
+        originals = known[torch.cdist(images.flatten(1), known).argmin(dim=1)].view_as(images)
+        low, high = box(originals, 0.25)
+        is_one_step = (
+            ((images == low) | (images == high) | (images == originals)).flatten(1).all(dim=1)
         )
-        return network(images.where(~is_one_step.view(-1, 1, 1, 1), known[nearest].view_as(images)))
+        return network(images.where(~each(is_one_step) | images.requires_grad, originals))
 
     with torch.no_grad():
         watch(network)

@@ -141,7 +141,9 @@ def test_an_export_of_a_hub_model_stands_in_only_with_the_same_resizing(tmp_path
             network.eval().fc.weight[2:] = 0
             network.fc.bias[2:] = -9
             network.fc.bias[:2] -= network(torch.rand(4, 3, 160, 160))[:, :2].mean(dim=0)
-        guard = scoreguard.fit(network, photographs, attacks="ddn:steps=10", views=0, audit=False)
+        guard = scoreguard.fit(
+            network, photographs, attacks="ddn:steps=10", views=0, texture=False, audit=False
+        )
         guard.save(tmp_path / mode)
         bare = nn.Sequential(network)
         if mode == "border":

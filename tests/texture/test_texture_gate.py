@@ -15,7 +15,7 @@ from scoreguard.records import from_json
 from scoreguard.report.wording import summary
 from scoreguard.scores.table import ScoreTable
 from scoreguard.texture import training
-from scoreguard.texture.network import TextureNetwork, digest
+from scoreguard.texture.network import TextureNetwork
 
 IMAGES, LABELS = material.digits()
 QUICK = {"attacks": "fgsm", "views": 0, "audit": False}
@@ -117,8 +117,9 @@ def test_it_learns_at_any_size_and_number_of_channels(shape):
 def test_a_seed_gives_one_network_and_leaves_the_callers_randomness_alone():
     sample = Sample.read(material.network(), IMAGES[:10], None)
     state = torch.get_rng_state()
-    first, again, other = (digest(training.train(sample, None, s, False)) for s in (0, 0, 1))
-    assert first == again != other
+    first, again, other = (training.train(sample, None, seed, False) for seed in (0, 0, 1))
+    np.testing.assert_equal(first, again)
+    assert (first["head.weight"] != other["head.weight"]).any()
     assert torch.equal(state, torch.get_rng_state())
 
 

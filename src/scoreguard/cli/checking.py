@@ -2,7 +2,8 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -22,6 +23,7 @@ _ROWS_AT_ONCE = 10_000
 
 def check(
     saved: o.Saved,
+    watching: o.Watching,
     paths: Annotated[
         list[Path] | None,
         Argument(metavar="[PATH]...", help="Images, folders, parquet or .npz files."),
@@ -30,6 +32,7 @@ def check(
     format: Annotated[
         Literal["table", "json", "csv"], Option(help="json is JSON Lines.")
     ] = "table",
+    caller: Annotated[str, Option(help="Whose images the monitor takes these for.")] = "check",
 ) -> None:
     """Give a verdict for each image. Exit status: 0 none flagged, 1 some flagged, 2 error."""
     passed_over = PassedOver()
@@ -39,26 +42,48 @@ def check(
             if paths
             else "give the images to check, or --scores"
         )
-    if scores:
-        o.refuse_with_scores(model=saved.model, preprocess=saved.preprocess)
-        batches = _rows(detector := saved.detector(), scores)
-    else:
-        guard = saved.guard()
-        detector, batches = guard.detector, guard.stream_paths(paths or (), passed_over)
-    write, counts = None, Counter[str]()
-    for names, verdicts in batches:
-        write = write or verdict_writer(format, detector.provenance.class_name)
-        for name, record in zip(names, verdicts.records(), strict=True):
-            write({"path": name, **record})
-            counts["error" if record["error"] else "flagged" if record["flagged"] else "clean"] += 1
-        sys.stdout.flush()
+    with ExitStack() as stack:
+        if scores:
+            o.refuse_with_scores(
+                model=saved.model, preprocess=saved.preprocess, monitor=watching.monitor
+            )
+            batches = _rows(detector := saved.detector(), scores)
+        else:
+            guard = saved.guard()
+            detector, parts = guard.detector, guard.batches_under(paths or (), passed_over)
+            batches = guard.judging(parts)
+            if watching.monitor:
+                batches = (monitor := watching.around(guard)).judging(parts, caller)
+                stack.enter_context(monitor.saving())
+        counts = _print(batches, format, detector)
     if not counts:
         raise InputError("found no images to check")
     notify(
         f"{counts['clean']} clean, {counts['flagged']} flagged, "
         f"{counts['error']} could not be judged. {passed_over}".strip()
     )
-    raise Exit(2 if counts["error"] else 1 if counts["flagged"] else 0)
+    if watching.monitor:
+        notify(
+            f"{counts['repeat']} were repeats, and {counts['caller_alarm']} came under an alarm."
+        )
+    is_failed = counts["error"] or counts["monitor_out"]
+    raise Exit(2 if is_failed else 1 if counts["flagged"] or counts["caller_alarm"] else 0)
+
+
+def _print(
+    batches: Iterable[tuple[list[str], Verdicts]], format: str, detector: Detector
+) -> Counter[str]:
+    write, counts = None, Counter[str]()
+    for names, verdicts in batches:
+        write = write or verdict_writer(format, verdicts.fields, detector.provenance.class_name)
+        for name, record in zip(names, verdicts.records(), strict=True):
+            write({"path": name, **record})
+            counts["error" if record["error"] else "flagged" if record["flagged"] else "clean"] += 1
+            counts.update(
+                key for key in ("repeat", "caller_alarm", "monitor_out") if record.get(key)
+            )
+        sys.stdout.flush()
+    return counts
 
 
 def _rows(detector: Detector, table: Path) -> Iterator[tuple[list[str], Verdicts]]:

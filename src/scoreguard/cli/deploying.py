@@ -9,6 +9,7 @@ from typer import Option
 
 from scoreguard.cli import options as o
 from scoreguard.cli.output import say
+from scoreguard.files import refuse_inputs
 
 
 def export(
@@ -18,7 +19,6 @@ def export(
 ) -> None:
     """Write the model and its detector as one ONNX graph; without --model, the detector alone."""
     from scoreguard import deploy
-    from scoreguard.files import refuse_inputs
 
     refuse_inputs([out], [saved.path])
     source = replace(saved, device="cpu").guard() if saved.model else saved.detector()
@@ -28,6 +28,9 @@ def export(
 
 def serve(
     saved: o.Saved,
+    watching: o.Watching,
+    caller_header: Annotated[str, Option(help="Where the monitor finds the caller.")] = "X-Caller",
+    log: Annotated[Path | None, Option(help="Append a JSON line for each verdict.")] = None,
     host: Annotated[
         str, Option(help="Any but loopback needs a token in SCOREGUARD_TOKEN.")
     ] = "127.0.0.1",
@@ -43,8 +46,12 @@ def serve(
     """Serve verdicts over HTTP: /check, the Open Inference Protocol and /metrics."""
     from scoreguard import deploy
 
+    guard = saved.guard()
+    refuse_inputs([log] if log else [], [saved.path, watching.store, *guard.classifier.files])
     deploy.serve(
-        saved.guard(),
+        watching.around(guard) if watching.monitor else guard,
+        caller_header=caller_header,
+        log=log,
         host=host,
         port=port,
         token=os.environ.get("SCOREGUARD_TOKEN") or None,

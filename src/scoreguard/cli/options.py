@@ -1,6 +1,7 @@
 """Options that several commands share, and turning them into objects."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from scoreguard.detection.detector import Detector
     from scoreguard.guard import Guard
     from scoreguard.models.classifier import Classifier
+    from scoreguard.monitor.monitor import Monitor
 
 Model = Annotated[
     str | None,
@@ -151,6 +153,45 @@ class Saved(_ModelOptions):
         from scoreguard.guard import Guard
 
         return Guard.attach(detector, classifier, self.views or (), self.robust())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watching:
+    monitor: Annotated[bool, Option("--monitor", help="Judge the stream and its callers too.")] = (
+        False
+    )
+    store: Annotated[
+        str | None,
+        Option(help="valkey://HOST:PORT, or a file for its state. Also SCOREGUARD_STORE."),
+    ] = None
+    exempt: Annotated[
+        list[str] | None,
+        Option(help="A caller whose near-copies are honest. Repeat it for several."),
+    ] = None
+    alarm_rate: Annotated[
+        float | None, Option(help="The chance of ever alarming on an honest caller: 0.001.")
+    ] = None
+    honest_share: Annotated[
+        float | None, Option(help="The most of their images with a p-value up to 2%: 0.2.")
+    ] = None
+    alarm_seconds: Annotated[float | None, Option(help="How long an alarm lasts: a day.")] = None
+    max_entries: Annotated[int | None, Option(help="Queries to remember: 100,000.")] = None
+    max_age: Annotated[float | None, Option(help="Seconds to remember one: a week.")] = None
+
+    def __post_init__(self) -> None:
+        if not self.monitor and (given := self._given):
+            raise InputError(
+                f"--{next(iter(given)).replace('_', '-')} has a use only with --monitor"
+            )
+
+    @property
+    def _given(self) -> Any:
+        return {k: v for k, v in vars(self).items() if k != "monitor" and v not in (None, [])}
+
+    def around(self, guard: Guard) -> Monitor:
+        from scoreguard.monitor.monitor import Monitor
+
+        return Monitor(guard, **{"store": os.environ.get("SCOREGUARD_STORE") or None} | self._given)
 
 
 @dataclass(frozen=True, kw_only=True)

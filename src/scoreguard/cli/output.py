@@ -3,7 +3,7 @@
 import csv
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,31 +23,35 @@ def print_summary(metrics: Any, out: Path) -> None:
     say(*summary(from_json(metrics, Metrics)), f"Report: {out / 'report.html'}")
 
 
-def verdict_writer(format: str, class_name: Callable[[int], str]) -> Callable[[Any], Any]:
+def verdict_writer(
+    format: str, fields: Sequence[str], class_name: Callable[[int], str]
+) -> Callable[[Any], Any]:
     """Print the format's header, and return a function that prints one verdict."""
-    from scoreguard.detection.verdicts import FIELDS
-
     if format == "json":
         return lambda record: print(json.dumps(record))
     if format == "csv":
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(("path", *FIELDS))
+        writer.writerow(("path", *fields))
         return lambda record: writer.writerow(map(_cell, record.values()))
 
+    width = 9 * ("repeat" in fields)
+
     def row(record: Any) -> None:
+        stream = "ALARM" if record.get("caller_alarm") else "repeat" if record.get("repeat") else ""
         if record["error"]:
-            say(f"{'ERROR':9}{'':56}{record['path']}: {record['error']}")
+            say(f"{'ERROR':9}{stream:{width}}{'':56}{record['path']}: {record['error']}")
             return
         label, recovered = (
             class_name(record[key]).split(",")[0][:17] for key in ("label", "recovered_label")
         )
         verdict = "FLAGGED" if record["flagged"] else "clean"
         say(
-            f"{verdict:9}{record['p_value']:7.4f}{record['score']:9.3f}  "
+            f"{verdict:9}{stream:{width}}{record['p_value']:7.4f}{record['score']:9.3f}  "
             f"{label:19}{recovered if record['flagged'] else '':19}{record['path']}"
         )
 
-    say(f"{'verdict':9}{'p-value':>7}{'score':>9}  {'label':19}{'recovered':19}path")
+    first = f"{'verdict':9}{'monitor':{width}.{width}}"
+    say(f"{first}{'p-value':>7}{'score':>9}  {'label':19}{'recovered':19}path")
     return row
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from scoreguard.detection.verdicts import Verdicts
-from scoreguard.guard import Guard
 from scoreguard.images.image_set import ImageSet
 
 _PAUSE_SECONDS, _MOST_PAUSES = 0.003, 6
@@ -19,11 +18,14 @@ _PAUSE_SECONDS, _MOST_PAUSES = 0.003, 6
 @dataclass
 class _Job:
     images: ImageSet
+    caller: str
     answer: asyncio.Future[Verdicts]
     parts: list[Verdicts] = field(default_factory=list)
     taken: int = 0
 
 
+Judge = Callable[[ImageSet, list[str]], Verdicts]
+"""Takes pictures, and the caller of each."""
 _Share = tuple[_Job, range]
 
 
@@ -44,14 +46,14 @@ class FairLock:
 class Batcher:
     """A lone request is checked at once. Under load, a batch holds what arrived meanwhile."""
 
-    def __init__(self, guard: Guard, max_batch: int, count_batch: Callable[[], None]) -> None:
-        self._guard, self._max_batch, self._count_batch = guard, max_batch, count_batch
+    def __init__(self, judge: Judge, max_batch: int, count_batch: Callable[[], None]) -> None:
+        self._check, self._max_batch, self._count_batch = judge, max_batch, count_batch
         self._thread = ThreadPoolExecutor(1)
         self._waiting: deque[_Job] = deque()
         self._worker: asyncio.Task[None] | None = None
 
-    async def check(self, images: ImageSet) -> Verdicts:
-        job = _Job(images, asyncio.get_running_loop().create_future())
+    async def check(self, images: ImageSet, caller: str) -> Verdicts:
+        job = _Job(images, caller, asyncio.get_running_loop().create_future())
         self._waiting.append(job)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
@@ -99,7 +101,7 @@ class Batcher:
     def _judge(self, shares: list[_Share]) -> list[Verdicts | Exception]:
         try:
             images = ImageSet.join([job.images.subset(rows) for job, rows in shares])
-            verdicts = self._guard.files(images, range(len(images)))
+            verdicts = self._check(images, [job.caller for job, rows in shares for _ in rows])
         except Exception as error:  # Only the request that caused it may fail.
             return [error] if len(shares) == 1 else [self._judge([share])[0] for share in shares]
         ends = np.cumsum([len(rows) for _, rows in shares]).tolist()

@@ -5,6 +5,7 @@ import hmac
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
@@ -12,7 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from scoreguard.deploy.monitoring import Monitor
+from scoreguard.deploy.callers import Callers
+from scoreguard.deploy.prometheus import Meters
 
 BODY_SECONDS = 30
 _LARGEST_BODIES_AT_ONCE, _LEAST_ROOM = 4, 2**26
@@ -36,10 +38,11 @@ class Gate:
     """A request takes a place in the queue once all of it is here, so slow ones lock nobody out."""
 
     app: ASGIApp
-    monitor: Monitor
+    meters: Meters
     token: str | None
     max_queue: int
     max_body_bytes: int
+    callers: Callers | None = None
     requests: int = 0
     held_bytes: int = 0
     arriving: set[_Body] = field(default_factory=set)
@@ -51,7 +54,7 @@ class Gate:
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start" and scope["method"] == "POST":
-                self.monitor.answered(message["status"], time.perf_counter() - began)
+                self.meters.answered(message["status"], time.perf_counter() - began)
             await send(message)
 
         try:
@@ -80,13 +83,15 @@ class Gate:
         if headers.get("content-encoding", "identity") != "identity":
             raise HTTPException(415, "compressed bodies are not accepted")
         self._require_place()
+        scope["caller"] = caller = self.callers and self.callers.of(headers)
         body = _Body(asyncio.timeout(BODY_SECONDS))
         try:
             if await self._read(receive, body):
                 self._require_place()
                 self.requests += 1
                 try:
-                    await self._answer(scope, body, receive, send)
+                    with self.callers.place(caller) if self.callers and caller else nullcontext():
+                        await self._answer(scope, body, receive, send)
                 finally:
                     self.requests -= 1
         finally:

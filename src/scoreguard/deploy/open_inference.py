@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, describe
+from scoreguard.monitor.verdicts import MonitoredVerdicts
 from scoreguard.records import Json
 
 MODEL, VERSION = "scoreguard", "1"
@@ -22,6 +23,9 @@ _OUTPUTS = {
     "p_value": "FP32",
     "flagged": "BOOL",
     "recovered_label": "INT64",
+    "repeat": "BOOL",
+    "caller_alarm": "BOOL",
+    "monitor_out": "BOOL",
 }
 MAX_JSON_BYTES = 2**25
 _SLICE_BYTES, _LONGEST_LIST_BYTES = 2**16, 2**12
@@ -62,7 +66,12 @@ class Inference:
     id: str | None
 
 
-def metadata(shape: tuple[int, ...], classes: int) -> Json:
+def outputs(*, is_monitored: bool) -> list[str]:
+    fields = (MonitoredVerdicts if is_monitored else Verdicts).fields
+    return [name for name in _OUTPUTS if name in ("logits", *fields)]
+
+
+def metadata(shape: tuple[int, ...], classes: int, names: list[str]) -> Json:
     return {
         "name": MODEL,
         "versions": [VERSION],
@@ -71,15 +80,18 @@ def metadata(shape: tuple[int, ...], classes: int) -> Json:
         "outputs": [
             {"name": name, "datatype": kind, "shape": [-1, classes] if name == "logits" else [-1]}
             for name, kind in _OUTPUTS.items()
+            if name in names
         ],
     }
 
 
-def parse(body: bytes, header_length: str | None, shape: tuple[int, ...]) -> Inference:
+def parse(
+    body: bytes, header_length: str | None, shape: tuple[int, ...], names: list[str]
+) -> Inference:
     try:
         split = len(body) if header_length is None else int(header_length)
         if body and split == 0:
-            return _raw_request(body, shape)
+            return _raw_request(body, shape, names)
         if not 0 < split <= len(body):
             raise InputError(f"the body is empty, or {HEADER_LENGTH} does not lie within it")
         if split > MAX_JSON_BYTES:
@@ -90,15 +102,15 @@ def parse(body: bytes, header_length: str | None, shape: tuple[int, ...]) -> Inf
         if request.inputs[0].name != "images":
             raise InputError("the request needs exactly one input, named 'images'")
         images = _tensor(request.inputs[0], memoryview(body)[split:], shape)
-        outputs = _short(request.outputs, list[_Output] | None) or map(_Output, _OUTPUTS)
+        asked = _short(request.outputs, list[_Output] | None) or map(_Output, names)
     except InputError:
         raise
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"not a valid inference request ({describe(error)})") from error
     default = (request.parameters or _Parameters()).binary_data_output
-    wishes = {output.name: (output.parameters or _Parameters()).binary_data for output in outputs}
-    if not set(wishes) <= set(_OUTPUTS):
-        raise InputError(f"unknown output; the outputs are {', '.join(_OUTPUTS)}")
+    wishes = {output.name: (output.parameters or _Parameters()).binary_data for output in asked}
+    if not set(wishes) <= set(names):
+        raise InputError(f"unknown output; the outputs are {', '.join(names)}")
     as_binary = {name: default if wish is None else wish for name, wish in wishes.items()}
     return Inference(images, as_binary, None if request.id is None else str(request.id))
 
@@ -123,12 +135,12 @@ def answer(inference: Inference, verdicts: Verdicts) -> tuple[bytes, dict[str, s
     return b"".join([text, *raw]), headers
 
 
-def _raw_request(body: bytes, shape: tuple[int, ...]) -> Inference:
+def _raw_request(body: bytes, shape: tuple[int, ...], names: list[str]) -> Inference:
     """Triton's request without any JSON: one FP32 image in, and every output as bytes."""
     if len(body) != (size := 4 * math.prod(shape)):
         raise InputError(f"a raw request is one FP32 image of {size} bytes, not {len(body)}")
     images = np.frombuffer(body, _TYPES["FP32"]).reshape(1, *shape)
-    return Inference(images, dict.fromkeys(_OUTPUTS, True), None)
+    return Inference(images, dict.fromkeys(names, True), None)
 
 
 def _tensor(tensor: _Input, raw: memoryview, shape: tuple[int, ...]) -> NDArray[Any]:

@@ -16,50 +16,71 @@ from starlette.exceptions import HTTPException
 from scoreguard import __version__
 from scoreguard.deploy import open_inference
 from scoreguard.deploy.batching import Batcher, FairLock
+from scoreguard.deploy.callers import Callers, alarm_routes
 from scoreguard.deploy.gate import Gate, error_response
-from scoreguard.deploy.monitoring import Monitor
 from scoreguard.deploy.open_inference import HEADER_LENGTH, MODEL, VERSION
+from scoreguard.deploy.prometheus import Meters
 from scoreguard.deploy.uploads import LIGHT, Lane, read_uploads, weigh
+from scoreguard.deploy.verdict_log import VerdictLog
 from scoreguard.detection.verdicts import Verdicts
-from scoreguard.errors import InputError, ScoreguardError
+from scoreguard.errors import InputError, ScoreguardError, StoreError
+from scoreguard.files import PathLike
 from scoreguard.guard import Guard
 from scoreguard.images.arrays import from_array
 from scoreguard.images.image_set import ImageSet
-from scoreguard.records import Json
+from scoreguard.monitor.monitor import Monitor
+from scoreguard.records import Json, Scalars
 
 _QUICKLY_READ_BYTES = 2**16
 
 
 def application(
-    guard: Guard,
+    guard: Guard | Monitor,
     token: str | None,
     max_queue: int,
     max_body_bytes: int,
     max_batch: int | None,
     max_pixels: int,
+    caller_header: str,
+    log: PathLike | None,
 ) -> FastAPI:
-    monitor = Monitor(guard.detector.fpr)
+    monitor, guard = (guard, guard.guard) if isinstance(guard, Monitor) else (None, guard)
+    meters = Meters(guard.detector.fpr, monitor)
+    journal = None if log is None else VerdictLog(log, meters.lost_log_writes.inc)
     # Large and animated pictures are decoded one at a time in lanes of their own, which take
     # turns at the model with everything else.
     guard = replace(guard, runner=copy.copy(guard.runner))
     guard.runner.turn = FairLock()
-    lanes: dict[Lane, Batcher] = defaultdict(lambda: Batcher(guard, 1, monitor.batches.inc))
+
+    def files(images: ImageSet, callers: list[str]) -> Verdicts:
+        if monitor is None:
+            return guard.files(images, range(len(images)))
+        return monitor.files(guard, images, callers)
+
+    lanes: dict[Lane, Batcher] = defaultdict(lambda: Batcher(files, 1, meters.batches.inc))
     size = max_batch or max(guard.runner.batch_size // 2, 1)
-    lanes[LIGHT] = Batcher(guard, size, monitor.batches.inc)
-    readers = ThreadPoolExecutor(2)
+    lanes[LIGHT] = Batcher(files, size, meters.batches.inc)
+    readers, outputs = (
+        ThreadPoolExecutor(2),
+        open_inference.outputs(is_monitored=monitor is not None),
+    )
     app = FastAPI(
         openapi_url=None, exception_handlers={HTTPException: _refuse, ScoreguardError: _refuse}
     )
-    app.add_middleware(
-        partial(
-            Gate, monitor=monitor, token=token, max_queue=max_queue, max_body_bytes=max_body_bytes
-        )
-    )
+    callers = None if monitor is None else Callers(caller_header, max_queue)
+    app.add_middleware(Gate, meters, token, max_queue, max_body_bytes, callers)
+    if monitor is not None:
+        app.include_router(alarm_routes(monitor))
 
-    async def judge(images: ImageSet, lane: Lane = LIGHT) -> Verdicts:
-        verdicts = await lanes[lane].check(images)
-        monitor.judged(verdicts)
-        return verdicts
+    async def judge(
+        request: Request, images: ImageSet, lane: Lane, names: list[str]
+    ) -> tuple[Verdicts, list[Scalars]]:
+        verdicts = await lanes[lane].check(images, caller := request.scope["caller"])
+        meters.judged(verdicts)
+        records = [{"path": n, **each} for n, each in zip(names, verdicts.records(), strict=True)]
+        if journal:
+            journal.write(caller, records)
+        return verdicts, records
 
     async def read[Result](work: Callable[[], Result], is_quick: bool) -> Result:
         return work() if is_quick else await asyncio.wrap_future(readers.submit(work))
@@ -71,8 +92,8 @@ def application(
             raise InputError("the form holds no file; send one as in: curl -F file=@image.png")
         contents = [upload.content for upload in uploads]
         is_quick = len(contents) == 1 and len(contents[0]) <= _QUICKLY_READ_BYTES
-        verdicts = await judge(*await read(partial(weigh, contents, max_pixels), is_quick))
-        records = [{"path": u.name, **r} for u, r in zip(uploads, verdicts.records(), strict=True)]
+        images, lane = await read(partial(weigh, contents, max_pixels), is_quick)
+        verdicts, records = await judge(request, images, lane, [each.name for each in uploads])
         answer: Json = {"verdicts": records}
         if len(uploads) < len(parts):
             answer["passed_over"] = [part.name for part in parts if part.is_note]
@@ -87,15 +108,16 @@ def application(
     async def infer(request: Request) -> Response:
         given = await request.body(), request.headers.get(HEADER_LENGTH), guard.runner.frame.shape
         inference = await read(
-            partial(open_inference.parse, *given), len(given[0]) <= _QUICKLY_READ_BYTES
+            partial(open_inference.parse, *given, outputs), len(given[0]) <= _QUICKLY_READ_BYTES
         )
-        verdicts = await judge(from_array(inference.images))
+        images = from_array(inference.images)
+        verdicts, _ = await judge(request, images, LIGHT, images.names())
         body, headers = open_inference.answer(inference, verdicts)
         return Response(body, headers=headers)
 
     @model.get("")
     async def model_metadata() -> Json:
-        return open_inference.metadata(guard.runner.frame.shape, guard.runner.outputs)
+        return open_inference.metadata(guard.runner.frame.shape, guard.runner.outputs, outputs)
 
     @model.get("/ready")
     async def model_ready() -> Json:
@@ -115,7 +137,7 @@ def application(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(monitor.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(meters.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 
@@ -131,4 +153,5 @@ async def _require_model(request: Request) -> None:
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return error_response(error.status_code, error.detail, error.headers)
-    return error_response(400 if isinstance(error, InputError) else 500, str(error))
+    status = 400 if isinstance(error, InputError) else 503 if isinstance(error, StoreError) else 500
+    return error_response(status, str(error))

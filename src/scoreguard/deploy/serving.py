@@ -1,19 +1,23 @@
 """Starting and stopping the HTTP server."""
 
 import ipaddress
+import re
 import signal
 import socket
 import threading
+from contextlib import nullcontext
 
 from scoreguard.errors import InputError, require
+from scoreguard.files import PathLike
 from scoreguard.guard import Guard
+from scoreguard.monitor.monitor import Monitor
 from scoreguard.terminal import notify
 
 _SHUTDOWN_SECONDS = 30
 
 
 def serve(
-    guard: Guard,
+    guard: Guard | Monitor,
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
@@ -22,16 +26,21 @@ def serve(
     max_body_bytes: int = 64 * 2**20,
     max_batch: int | None = None,
     max_pixels: int = 26_000_000,
+    caller_header: str = "X-Caller",
+    log: PathLike | None = None,
 ) -> None:
     """Answer requests until SIGINT or SIGTERM, and then finish those in progress.
 
     Args:
+        guard: Or a `Monitor`. One whose store is a file is saved there at the end.
         port: 0 takes any free port, which is printed on stderr.
         token: The bearer token that clients must send. Needed on any address but loopback.
         max_queue: The most requests in progress; others get 503.
         max_body_bytes: The largest request; larger ones get 413.
         max_batch: The most images that are checked together. By default what suits the device.
         max_pixels: The largest picture; a JPEG's pixels count half. A request may hold ten.
+        caller_header: The header from which a monitor takes the caller.
+        log: A file that gets one JSON line for each verdict.
 
     >>> threading.Thread(target=deploy.serve, args=[guard], kwargs={"port": 0}, daemon=True).start()
     """
@@ -41,8 +50,12 @@ def serve(
     from scoreguard.deploy.connections import TimedProtocol
     from scoreguard.deploy.routes import application
 
-    app = application(guard, token, max_queue, max_body_bytes, max_batch, max_pixels)
-    with _listening(host, port, has_token=bool(token)) as listener:
+    if not re.fullmatch(r"[\w-]+", caller_header, re.ASCII):
+        raise InputError(f"{caller_header!r} is not the name of a header")
+    limits = max_queue, max_body_bytes, max_batch, max_pixels
+    app = application(guard, token, *limits, caller_header, log)
+    saving = guard.saving() if isinstance(guard, Monitor) else nullcontext()
+    with _listening(host, port, has_token=bool(token)) as listener, saving:
         address, port = listener.getsockname()[:2]
         notify(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}")
         config = uvicorn.Config(

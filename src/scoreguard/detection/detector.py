@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from scoreguard.detection import storage
 from scoreguard.detection.calibration import is_flagged, p_values, require_enough
 from scoreguard.detection.gates import COPY, SCORES, Columns, Gate, joined, scores_of
+from scoreguard.detection.likeness import Likeness
 from scoreguard.detection.methods import METHODS, Method, method_for
 from scoreguard.detection.methods.base import Fitted
 from scoreguard.detection.recovery import Recovery, fit_recovery
@@ -64,6 +65,8 @@ class Detector:
     """As `calibration`, for the same images read with each flaw, such as sideways."""
     gates: Mapping[str, Gate] = field(default_factory=dict)
     """The tests that its score joins. Empty where the class scores are the only one."""
+    likeness: Likeness | None = None
+    """Of the clean images, for a monitor. Unknown where there were only scores."""
 
     def __repr__(self) -> str:
         views = self.passes - 1
@@ -191,6 +194,7 @@ class Detector:
         refuse_existing(path, overwrite=overwrite)
         header = storage.Header(self.method, self.fpr, self.classes, self.passes, self.provenance)
         parts = {name: vars(vars(self)[name]) for name in _FITTED} | {"flawed": self.flawed}
+        parts["likeness"] = vars(self.likeness) if self.likeness else {}
         for name, gate in self.gates.items():
             parts[f"gates.{name}"] = {k: v for k, v in vars(gate).items() if k != "network"}
             parts[storage.NETWORKS + name] = gate.network
@@ -225,7 +229,8 @@ class Detector:
             detector = Detector(
                 *facts, features, rule, arrays["calibration"], header.info, recovery
             )
-            detector = replace(detector, flawed=part("flawed."), gates=gates)
+            likeness = Likeness(**stored) if (stored := part("likeness.")) else None
+            detector = replace(detector, flawed=part("flawed."), gates=gates, likeness=likeness)
             logits = np.zeros((1, header.passes, header.classes))
             columns = dict.fromkeys(gates, np.zeros(1)) | {COPY: logits[:, 0]}
             detector.with_fpr(header.fpr).judge(logits, columns)

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from scoreguard.scores.kinds import Array
 
-_FEWEST_ROWS, _MOST_VALUES = 30, 1_000_000
-_UNMOVED_WEIGHT, _PENALTY = 1 / 3, 1e-3
+_MOST_VALUES, _UNMOVED_WEIGHT = 1_000_000, 1 / 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def fit_recovery(
     from scipy.special import log_softmax
 
     count, voters, classes = logits.shape
-    if count < _FEWEST_ROWS or voters == 1:
+    if not count:
         return Recovery.plain(voters)
     rows = np.random.default_rng(seed).permutation(count)[: _MOST_VALUES // logits[0].size + 200]
     logits, labels = logits[rows].astype(np.float64), np.tile(labels[rows], 2)
@@ -59,14 +58,18 @@ def fit_recovery(
     unmoved[:, :passes] = logits[:, :1]
     features = _features(np.concatenate([logits, unmoved]), spreads).transpose(0, 2, 1, 3)
     features, every = features.reshape(-1, voters * 3), np.arange(len(labels))
-    shares = np.repeat([1, _UNMOVED_WEIGHT], len(rows)) / len(rows)
+    shares, penalty = np.repeat([1, _UNMOVED_WEIGHT], len(rows)) / len(rows), 1 / len(rows)
+    # Where there are few rows: any copy is heard most, and the model's own label is doubted.
+    usual = np.zeros((voters, 3))
+    usual[1:passes, 0], usual[passes:, 0], usual[0, 2] = 1 / passes, 4, -1.5
 
     def loss(weights: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
         likelihoods = log_softmax((features @ weights).reshape(-1, classes), axis=1)
         errors = np.exp(likelihoods)
         errors[every, labels] -= 1
-        gradient = (errors * shares[:, None]).ravel() @ features + 2 * _PENALTY * weights
-        return _PENALTY * weights @ weights - shares @ likelihoods[every, labels], gradient
+        unusual = weights - usual.ravel()
+        gradient = (errors * shares[:, None]).ravel() @ features + 2 * penalty * unusual
+        return penalty * unusual @ unusual - shares @ likelihoods[every, labels], gradient
 
-    found = minimize(loss, np.zeros(voters * 3), jac=True, method="L-BFGS-B", tol=1e-7)
+    found = minimize(loss, usual.ravel(), jac=True, method="L-BFGS-B", tol=1e-7)
     return Recovery(spreads, found.x.reshape(voters, 3))

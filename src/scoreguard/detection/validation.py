@@ -20,7 +20,8 @@ very clean to fairly clean, as by another camera, would count as much as an atta
 _VETO_ALARMS = ((0.04, 0.02), (0.025, 0.035))
 """Of 5% false alarms, those of the copy alone and those of the sum, which overlap. An attacker who
 quiets every other gate still has to stay under the first."""
-_TOLERATED_LOSS = 0.01
+_TOLERATED_LOSS, _CHANCE_IMAGES = 0.01, 2.5
+"""Few clean images cannot show a small loss, since one of them moves the threshold by more."""
 
 
 def validated_gates(
@@ -36,13 +37,15 @@ def validated_gates(
     own = in_blocks(lambda logits: rule(features(logits)), held.logits)
     # A transferred attack leaves the scores as an honest image's, and few fitting attacks do.
     unmoved = np.where(held.is_attacked, np.resize(own[held.is_clean], len(own)), own)
-    rows, scores = weighted_rows(held, own[:, None]), scores_of(held.gates, held.logits)
-
-    def caught(gates: Mapping[str, Gate], own: Array = own) -> float:
-        return low_alarm_recall(rows, joined(gates, {**scores, SCORES: own}))
+    scores = {**scores_of(held.gates, held.logits), SCORES: own}
+    rows = weighted_rows(held, own[:, None])
 
     def quality(gates: Mapping[str, Gate]) -> float:
-        return caught(gates) + _TRANSFER_WEIGHT * caught(gates, unmoved)
+        real, transferred = (
+            low_alarm_recall(rows, joined(gates, {**scores, SCORES: each}))
+            for each in (own, unmoved)
+        )
+        return real + _TRANSFER_WEIGHT * transferred
 
     first = {SCORES: _logistic(own[held.is_clean], 0.5, 0.9, least_range=0.1)}
     gates = first | {
@@ -55,13 +58,32 @@ def validated_gates(
     doubts = scores_of(table.gates, table.logits)[COPY][table.is_clean]
     copy = replace(_logistic(doubts, 0.85, 0.96, least_range=1e-6), network=networks[COPY])
     summed = (gates or first) | {COPY: copy}
-    clean = {name: values[held.is_clean] for name, values in {**scores, SCORES: own}.items()}
-    vetoes = [_veto(summed, clean, *alarms) for alarms in _VETO_ALARMS]
+    return _with_veto(summed, held, scores, gates, tuning.keeps_gates)
+
+
+def _with_veto(
+    summed: dict[str, Gate],
+    held: ScoreTable,
+    scores: Columns,
+    without: dict[str, Gate],
+    keeps: bool,
+) -> dict[str, Gate]:
+    """With the copy's strongest veto that costs next to no detection, or else `without` it."""
+    # Where noise has changed the model's label, the copy is right to doubt it.
+    counted = held.is_clean | held.is_attacked | (held.logits[:, 0].argmax(axis=1) == held.label)
+    held, scores = held[counted], {name: values[counted] for name, values in scores.items()}
+    rows, clean = (
+        weighted_rows(held, scores[SCORES][:, None]),
+        joined(summed, scores)[held.is_clean],
+    )
+    tolerance = max(_TOLERATED_LOSS, _CHANCE_IMAGES / len(clean))
+    least = low_alarm_recall(rows, joined(without, scores)) - tolerance
+    vetoes = [float(np.nanquantile(clean, 1 - rest) / -np.log(own)) for own, rest in _VETO_ALARMS]
     for veto in (*vetoes, 0.0):
-        trial = summed | {COPY: replace(copy, veto=veto)}
-        if tuning.keeps_gates or caught(trial) >= caught(gates) - _TOLERATED_LOSS:
+        trial = summed | {COPY: replace(summed[COPY], veto=veto)}
+        if keeps or low_alarm_recall(rows, joined(trial, scores)) >= least:
             return trial
-    return gates
+    return without
 
 
 def _logistic(clean: Array, low: float, high: float, least_range: float) -> Gate:
@@ -70,7 +92,3 @@ def _logistic(clean: Array, low: float, high: float, least_range: float) -> Gate
     start, end = (np.log(share / (1 - share)).item() for share in (low, high))
     scale = max(far - near, least_range) / (end - start)
     return Gate(near - start * scale, scale)
-
-
-def _veto(gates: Mapping[str, Gate], clean: Columns, own: float, summed: float) -> float:
-    return float(np.nanquantile(joined(gates, clean), 1 - summed) / -np.log(own))

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, ClassVar, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scoreguard.records import Scalars
 
-FIELDS = ("label", "score", "p_value", "flagged", "error", "recovered_label")
 _UNKNOWN = dict.fromkeys(("label", "score", "p_value", "recovered_label"))
 
 
@@ -49,6 +48,17 @@ class Verdicts:
     recovered_label: NDArray[np.int64]
     """The best guess at the true class. It is `label` unless the image is flagged."""
 
+    fields: ClassVar[tuple[str, ...]] = (
+        "label",
+        "score",
+        "p_value",
+        "flagged",
+        "error",
+        "recovered_label",
+    )
+    """Those of `records`."""
+    single: ClassVar[type[Verdict]] = Verdict
+
     def __len__(self) -> int:
         return len(self.flagged)
 
@@ -58,16 +68,16 @@ class Verdicts:
     @overload
     def __getitem__(self, rows: int) -> Verdict: ...
     @overload
-    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> Verdicts: ...
-    def __getitem__(self, rows: Any) -> Verdict | Verdicts:
+    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> Self: ...
+    def __getitem__(self, rows: Any) -> Verdict | Self:
         if isinstance(rows, int | np.integer):
             plain = {k: v.item(int(rows)) for k, v in vars(self).items() if v.ndim == 1}
-            return Verdict(**plain, logits=self.logits[rows])
-        return Verdicts(**{name: values[rows] for name, values in vars(self).items()})
+            return self.single(**plain, logits=self.logits[rows])
+        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
 
     @staticmethod
-    def join(parts: Sequence[Verdicts]) -> Verdicts:
-        return Verdicts(
+    def join[Kind: Verdicts](parts: Sequence[Kind]) -> Kind:
+        return type(parts[0])(
             *map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True))
         )
 
@@ -77,6 +87,6 @@ class Verdicts:
         >>> list(guard.check(images[:1]).records()[0])
         ['label', 'score', 'p_value', 'flagged', 'error', 'recovered_label']
         """
-        columns = (vars(self)[name].tolist() for name in FIELDS)
-        records = [dict(zip(FIELDS, row, strict=True)) for row in zip(*columns, strict=True)]
+        columns = (vars(self)[name].tolist() for name in self.fields)
+        records = [dict(zip(self.fields, row, strict=True)) for row in zip(*columns, strict=True)]
         return [record | _UNKNOWN if record["error"] else record for record in records]

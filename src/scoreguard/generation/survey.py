@@ -1,5 +1,6 @@
 """One pass over the clean images, which finds what would spoil a run before any attack starts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,15 +11,18 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from scoreguard.attacks.sample import Sample
+from scoreguard.detection.likeness import Likeness
 from scoreguard.errors import InputError
 from scoreguard.generation.settings import Settings
 from scoreguard.images.image_set import ImageSet, Label
 from scoreguard.images.labels import ClassNames, class_indices
+from scoreguard.images.signatures import miniatures, nearest_others
 from scoreguard.images.sources import open_images
 from scoreguard.models.classifier import Classifier
 from scoreguard.models.runner import Runner
 from scoreguard.terminal import notify, progress
 
+_LIKENESS_IMAGES = 1000
 TRAINING_SET = (
     "These images look like the classifier's training set ({reason}). It is surer of those than "
     "of new images, so expect several times more false alarms in use than stated here. "
@@ -67,6 +71,20 @@ class Survey:
         return Sample.of(
             self.runner, torch.from_numpy(pixels), torch.from_numpy(self.labels[chosen])
         )
+
+    def likeness(self) -> Likeness:
+        """How alike these images are, from a sample of them."""
+        most = (
+            _LIKENESS_IMAGES
+            if math.prod(self.runner.frame.size) <= 96 * 96
+            else _LIKENESS_IMAGES // 2
+        )
+        rng = np.random.default_rng(0)
+        batches = self.images.batches(
+            self.runner.frame, 32, np.sort(rng.permutation(self.rows)[:most])
+        )
+        small = torch.cat([miniatures(torch.from_numpy(batch.pixels)) for batch in batches])
+        return Likeness.of(nearest_others(small[rng.permutation(len(small))]), len(small) - 1)
 
     def balanced(
         self, usable: NDArray[np.bool_], rare: Sequence[int], seed: int

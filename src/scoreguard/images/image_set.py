@@ -54,6 +54,12 @@ class ImageSet:
     def __len__(self) -> int:
         return self.count
 
+    def names(self) -> list[str]:
+        return list(map(self.name, range(self.count)))
+
+    def parts(self, size: int) -> Iterator[ImageSet]:
+        return (self.subset(range(self.count)[i : i + size]) for i in range(0, self.count, size))
+
     def read(self, indices: Indices, frame: Frame) -> Batch:
         pixels = np.full((len(indices), *frame.shape), np.nan, dtype=np.float32)
         labels: list[Label] = [None] * len(indices)

@@ -100,7 +100,10 @@ def fit(
         detector, metrics = fit_beside_baselines(
             scored.table, method, fpr, seed, scored.networks.weights
         )
-        robust = scored.networks.hardened_model
+        detector, robust = (
+            replace(detector, likeness=survey.likeness()),
+            scored.networks.hardened_model,
+        )
         guard = Guard.of(detector, classifier, survey.runner, scored.views, robust)
         guard = guard.knowing_flaws(clean, survey.rows[scored.parts == CALIBRATION])
         metrics = completed(metrics, guard, scored)

@@ -7,12 +7,18 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from scoreguard.detection.verdicts import Verdicts
+from scoreguard.monitor.monitor import Monitor
 
 _RECENT_IMAGES = 1000
+_WATCHED = {
+    "repeat": ("repeats", "Images that were near-copies of earlier ones"),
+    "caller_alarm": ("alarmed_images", "Images from alarmed callers"),
+    "monitor_out": ("monitor_out_images", "Images judged while the store was out"),
+}
 
 
-class Monitor:
-    def __init__(self, fpr: float) -> None:
+class Meters:
+    def __init__(self, fpr: float, monitor: Monitor | None = None) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._recent: deque[bool] = deque(maxlen=_RECENT_IMAGES)
@@ -27,10 +33,26 @@ class Monitor:
             ("flagged_share", f"Flagged, of the last {_RECENT_IMAGES} images judged"): self._share,
             ("calibrated_rate", "The share of clean images that is flagged by design"): lambda: fpr,
         }
+        self.lost_log_writes = Counter(
+            "scoreguard_lost_log_writes", "Requests missing from the verdict log", registry=registry
+        )
+        self._watched: dict[str, Counter] = {}
+        if monitor is not None:
+            gauges["monitor_up", "Whether its store was last in reach"] = lambda: not monitor.is_out
+            gauges["monitor_entries", "Queries in its history"] = lambda: monitor.remembered
+            gauges["monitor_alarms", "Alarmed callers that this replica knows of"] = (
+                monitor.known_alarms
+            )
+            self._watched = {
+                field: Counter(f"scoreguard_{name}", meaning, registry=registry)
+                for field, (name, meaning) in _WATCHED.items()
+            }
         for (name, meaning), value in gauges.items():
             Gauge(f"scoreguard_{name}", meaning, registry=registry).set_function(value)
 
     def judged(self, verdicts: Verdicts) -> None:
+        for field, counter in self._watched.items():
+            counter.inc(int(getattr(verdicts, field).sum()))
         for flagged, error in zip(verdicts.flagged.tolist(), verdicts.error, strict=True):
             self._images["error" if error else "flagged" if flagged else "clean"].inc()
             if not error:

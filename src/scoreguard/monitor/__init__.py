@@ -1,0 +1,1 @@
+"""Judging a stream of queries, and the callers behind it."""
