@@ -82,7 +82,7 @@ def audit(trial):
         options = {"views": trial.guards["hardened"].views, "audit": False, "seed": 1}
         options |= {
             "harden": material.training_images(trial.name),
-            "harden_steps": max(material.HARDENING_STEPS[trial.name] // 10, 100),
+            "harden_steps": max(material.HARDENING_STEPS[trial.name] // 25, 100),
         }
         scoreguard.fit(trial.model, images, labels, out=own, **options)
     theirs, surrogate = (

@@ -47,7 +47,7 @@ def test_no_gate_can_talk_another_round(values):
     gates = {"scores": Gate(0, 1), "texture": Gate(-2, 1), "copy": Gate(1, 2, veto=2.5)}
     scores = dict(zip(gates, np.array(values)[:, None], strict=True))
     assert all(joined(gates, scores) >= gate.evidence(scores[k]) for k, gate in gates.items())
-    assert joined(gates, scores) >= 2.5 * gates["copy"].evidence(scores["copy"]) * (1 - 1e-12)
+    assert joined(gates, scores) >= 2.5 + gates["copy"].evidence(scores["copy"]) - 1e-6
 
 
 def test_doubt_is_the_lead_of_the_best_other_class():

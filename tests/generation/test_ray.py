@@ -2,6 +2,7 @@ import os
 import signal
 import socket
 
+import material
 import numpy as np
 import pytest
 import ray
@@ -105,3 +106,18 @@ def test_workers_follow_the_device(files):
     model.device = torch.device("cuda:1")
     with pytest.raises(ScoreguardError, match="no GPU"):
         _gpus(model, 0)
+
+
+def test_a_hardened_copy_travels_to_the_workers(cluster, files):
+    options = {
+        "harden": material.training_digits(),
+        "harden_steps": 40,
+        "texture": False,
+        **OPTIONS,
+    }
+    local, remote = (
+        scoreguard.fit(files.model, files.fit, ray=each, **options)
+        for each in (None, cluster.address)
+    )
+    assert "copy" in remote.detector.gates
+    np.testing.assert_allclose(remote.detector.calibration, local.detector.calibration, atol=0.05)

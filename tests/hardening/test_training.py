@@ -66,6 +66,16 @@ def transformer():
     return network.eval()
 
 
+class Viewing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network = material.network()
+
+    def forward(self, images):
+        maps = self.network[:-2](images)
+        return self.network[-1](maps.view(len(maps), -1))
+
+
 def with_softmax():
     return nn.Sequential(material.network(), nn.Softmax(dim=1))
 
@@ -75,7 +85,7 @@ def exported():
     return torch.export.export(material.network(), example, dynamic_shapes=free)
 
 
-@pytest.mark.parametrize("build", [material.network, transformer, with_softmax, exported])
+@pytest.mark.parametrize("build", [transformer, Viewing, with_softmax, exported])
 def test_the_copy_withstands_more_than_the_model(build):
     model = build()
     assert withstood(trained(model)) > withstood(model) + 0.05

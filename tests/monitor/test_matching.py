@@ -61,6 +61,7 @@ def test_old_entries_are_found_in_the_graphs_until_they_are_too_many():
     filling["key"] = rng.integers(-100, 100, filling["key"].shape)
     history.extend(filling, 0)
     assert (history.compare(*entries(SCENES[:25], "two"), 0).is_known).mean() > 0.9
+    assert history.compare(*entries(0 * SCENES[:1]), 0).anyones < 0.1
     for _ in range(3):
         history.extend(filling, 0)
     assert not history.compare(*entries(SCENES[25:50], "two"), 0).is_known.any()

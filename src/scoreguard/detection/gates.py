@@ -27,7 +27,7 @@ class Gate:
     network: Mapping[str, Array] = field(default_factory=dict)
     """The weights that give its score from the pixels. The gate of the class scores has none."""
     veto: float = 0.0
-    """The joined score is at least this many times its evidence."""
+    """Beside it, the other gates count for at least this much, however quiet they are."""
 
     def evidence(self, score: Array) -> Array:
         """Minus the logarithm of a logistic tail: near zero below `centre`, and then linear."""
@@ -68,8 +68,8 @@ def joined(gates: Mapping[str, Gate], scores: Columns) -> Array:
     evidence = {name: gate.evidence(xp.astype(scores[name], dtype)) for name, gate in gates.items()}
     total = sum(evidence.values())
     for name, gate in gates.items():
-        if gate.veto:  # The larger of the two, with gradients through both.
-            total = total + _softplus(gate.veto * evidence[name] - total)
+        if gate.veto:  # A soft maximum, which keeps the others' gradients.
+            total = total + _softplus(gate.veto - (total - evidence[name]))
     return total
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from scoreguard.scores.kinds import Array
 
-_MOST_VALUES, _UNMOVED_WEIGHT = 1_000_000, 1 / 3
+_MOST_VALUES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,6 @@ def fit_recovery(
     unmoved[:, :passes] = logits[:, :1]
     features = _features(np.concatenate([logits, unmoved]), spreads).transpose(0, 2, 1, 3)
     features, every = features.reshape(-1, voters * 3), np.arange(len(labels))
-    shares, penalty = np.repeat([1, _UNMOVED_WEIGHT], len(rows)) / len(rows), 1 / len(rows)
     # Where there are few rows: any copy is heard most, and the model's own label is doubted.
     usual = np.zeros((voters, 3))
     usual[1:passes, 0], usual[passes:, 0], usual[0, 2] = 1 / passes, 4, -1.5
@@ -68,8 +67,8 @@ def fit_recovery(
         errors = np.exp(likelihoods)
         errors[every, labels] -= 1
         unusual = weights - usual.ravel()
-        gradient = (errors * shares[:, None]).ravel() @ features + 2 * penalty * unusual
-        return penalty * unusual @ unusual - shares @ likelihoods[every, labels], gradient
+        gradient = errors.ravel() @ features + 2 * unusual
+        return unusual @ unusual - likelihoods[every, labels].sum(), gradient
 
     found = minimize(loss, usual.ravel(), jac=True, method="L-BFGS-B", tol=1e-7)
     return Recovery(spreads, found.x.reshape(voters, 3))

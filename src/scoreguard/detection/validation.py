@@ -78,7 +78,9 @@ def _with_veto(
     )
     tolerance = max(_TOLERATED_LOSS, _CHANCE_IMAGES / len(clean))
     least = low_alarm_recall(rows, joined(without, scores)) - tolerance
-    vetoes = [float(np.nanquantile(clean, 1 - rest) / -np.log(own)) for own, rest in _VETO_ALARMS]
+    vetoes = [
+        max(float(np.nanquantile(clean, 1 - rest) + np.log(own)), 0) for own, rest in _VETO_ALARMS
+    ]
     for veto in (*vetoes, 0.0):
         trial = summed | {COPY: replace(summed[COPY], veto=veto)}
         if keeps or low_alarm_recall(rows, joined(trial, scores)) >= least:

@@ -38,7 +38,7 @@ from scoreguard.views import Observed
 from scoreguard.views.readings import Checker
 
 _RIVALS = 4
-_HOPELESS = 0.3
+_HOPELESS = 0.15
 """So many standard deviations over the threshold, by the copy alone, no other attack is tried."""
 
 

@@ -20,7 +20,7 @@ from scoreguard.scores.sides import RARE, sides_of, with_rare_classes
 from scoreguard.scores.table import CALIBRATION, FIT, HARMLESS, OWN, TEST, ScoreTable
 from scoreguard.terminal import notify
 
-_UNUSED = "The {} gate could not be shown to improve detection on the validation images, and was left out."
+_UNUSED = "The {} gate was not seen to help on the validation images, and was left out."
 _ROC_ALARMS = np.geomspace(0.002, 1, 40)
 _STRENGTH_BINS = 8
 

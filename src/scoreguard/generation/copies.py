@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from scoreguard.detection.methods import Method
-from scoreguard.errors import InputError
+from scoreguard.errors import InputError, ModelError
 from scoreguard.generation.assignment import Assignment
 from scoreguard.generation.run_folder import RunFolder
 from scoreguard.hardening import training
@@ -59,6 +59,11 @@ def hardened(
     if isinstance(wanted, Classifier):
         return Hardened(Copy.given(wanted, probe).stored(runner, with_weights=False), wanted)
     network, images = own_network(runner), wanted.usable(runner, seed)
+    if not runner.has_gradients:
+        raise ModelError(
+            "the model gives no gradients, so no copy of it can be hardened; "
+            "fit with a robust model of your own (--hardened-model)"
+        )
     taken = survey.digests if wanted.is_watched else survey.digests[:0]
     with pooled(images, runner, taken, folder.scratch, show) as pool:
         for notice in pool.notices:

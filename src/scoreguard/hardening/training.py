@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from scoreguard.attacks.sample import Sample
+from scoreguard.errors import ModelError, describe
 from scoreguard.files import atomic
 from scoreguard.hardening.batches import Batches
 from scoreguard.hardening.copy import Copy
@@ -60,7 +61,9 @@ def train(
     logits_of = runner.as_logits(runner.adapter.around(network))
     norms = [m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
     pace, warm_up = 1 if norms else _WITHOUT_BATCH_NORM, min(60, steps // 10 + 1)
-    trainer = Trainer(network, runner.device, steps, pace * _RATE, warm_up, pace * _ANGLE)
+    # A network that takes `view` of its maps has failed on the fast path, and would here.
+    layout = torch.channels_last if runner.is_accelerated else torch.preserve_format
+    trainer = Trainer(network, runner.device, steps, pace * _RATE, warm_up, pace * _ANGLE, layout)
     temperature = max(float(np.median(pool.leads)), 1e-12) / _SOFTENED_LEAD
 
     def forward(images: Tensor) -> Tensor:
@@ -81,7 +84,10 @@ def train(
             images, logits = batches.at(step, _NOISE * recipe.epsilon)
             for norm in norms:  # Dropout stays off.
                 norm.train()
-            _step(trainer, forward, step, images, logits / temperature, recipe.epsilon)
+            try:
+                _step(trainer, forward, step, images, logits / temperature, recipe.epsilon)
+            except (RuntimeError, ValueError) as error:
+                raise ModelError(f"the model cannot be trained ({describe(error)})") from error
             for norm in norms:
                 norm.eval()
             if recipe.is_watched and ((step + 1) % between == 0 or step + 1 == steps):
@@ -102,7 +108,7 @@ def _step(
     opinions: Tensor,
     epsilon: float,
 ) -> None:
-    images = images.to(trainer.device, memory_format=torch.channels_last)
+    images = images.to(trainer.device, memory_format=trainer.layout)
     opinions = opinions.to(trainer.device)
     labels = opinions.argmax(dim=1, keepdim=True)
     trainer.network.requires_grad_(False)

@@ -33,9 +33,10 @@ class Trainer:
         rate: float,
         warm_up: int,
         angle: float | None = None,
+        layout: torch.memory_format = torch.channels_last,
     ) -> None:
-        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.device, self.is_rough = device, has_fast_bfloat16(device)
+        self.network = network.to(device, memory_format=layout)  # type: ignore[call-overload]
+        self.device, self.layout, self.is_rough = device, layout, has_fast_bfloat16(device)
         self.steps, self.rate, self.warm_up = steps, rate, warm_up
         # Random steps add up as their root, so filters turn as far in a short run as in a long.
         self.angle = angle or min(1.6 / steps**0.5, 0.08)
@@ -59,7 +60,7 @@ class Trainer:
         forward: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`forward` calls the network, where it does not take the batch as it is."""
-        inputs = batch.to(self.device, memory_format=torch.channels_last)
+        inputs = batch.to(self.device, memory_format=self.layout)
         pace = min((number + 1) / self.warm_up, 1) * (1 - number / self.steps)
         self.network.zero_grad()
         with torch.enable_grad():
