@@ -35,7 +35,15 @@ def test_check_gives_the_verdicts_of_python_and_an_exit_status(check, guard, mix
     )
     records = lines(done.out)
     assert done.status == 1
-    assert list(records[0]) == ["path", "label", "score", "p_value", "flagged", "error"]
+    assert list(records[0]) == [
+        "path",
+        "label",
+        "score",
+        "p_value",
+        "flagged",
+        "error",
+        "recovered_label",
+    ]
     assert [record["flagged"] for record in records] == expected.flagged.tolist()
     assert [record["score"] for record in records] == pytest.approx(expected.score, abs=1e-4)
     assert check(records[expected.score.argmin()]["path"]).status == 0

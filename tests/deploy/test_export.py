@@ -41,7 +41,8 @@ def test_the_module_equals_check_and_stays_in_eval_mode(guard, mixed):
 @pytest.mark.parametrize("count", [1, 80])
 def test_the_graph_equals_check(exported, guard, mixed, count):
     found, expected = outputs(exported, mixed[:count]), guard.check(mixed[:count])
-    assert list(found) == ["logits", "score", "p_value", "flagged"]
+    assert list(found) == ["logits", "score", "p_value", "flagged", "recovered_label"]
+    assert (found["recovered_label"] == found["logits"].argmax(axis=1))[~found["flagged"]].all()
     np.testing.assert_allclose(found["logits"], expected.logits, atol=1e-4)
     assert_like(found, expected)
 

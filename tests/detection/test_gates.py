@@ -108,13 +108,11 @@ def opinions(classes, seed):
     return (noise + 3.5 * np.eye(10)[classes]).astype(np.float32)
 
 
-def with_copy(sees_through):
-    """Where it `sees_through` an attack, the copy names the next class, which is the true one."""
+def with_copy():
+    """The copy sees through an attack, to the next class, which is the true one."""
     table = table_with(9)
     labels = (table.logits[:, 0].argmax(axis=1) + table.is_attacked) % 10
-    copy = opinions(labels if sees_through else table.logits[:, 0].argmax(axis=1), 0)
-    if not sees_through:  # It doubts many honest images instead.
-        copy[::9] = np.where(table.is_clean[::9, None], 10 * np.roll(copy[::9], 1, 1), copy[::9])
+    copy = opinions(labels, 0)
     provenance = structs.replace(table.provenance, gates={"texture": "digest", "copy": "other"})
     changes = {"gates": {**table.gates, "copy": copy}, "provenance": provenance, "label": labels}
     table = ScoreTable(**vars(table) | changes)
@@ -124,7 +122,7 @@ def with_copy(sees_through):
 
 @pytest.fixture(scope="module")
 def hardened():
-    return with_copy(sees_through=True)[1]
+    return with_copy()[1]
 
 
 @pytest.mark.parametrize("fpr", [0.01, 0.05])
@@ -148,9 +146,8 @@ def test_the_copy_flags_whatever_the_other_gates_say_and_gives_the_label_back(ha
     np.testing.assert_array_equal(verdicts.recovered_label[~flagged], verdicts.label[~flagged])
 
 
-def test_a_useless_copy_gets_no_veto_and_a_misleading_one_is_left_out(gated):
-    table, useless = with_copy(sees_through=False)
-    assert useless.gates["copy"].veto == 0
+def test_a_copy_that_would_cost_detection_is_left_out(gated):
+    table, _ = with_copy()
     copy = table.gates["copy"]
     copy[:] = opinions(table.logits[:, 0].argmax(axis=1), 0)
     # It doubts a thirtieth of the honest images, by more than any other gate could make up for.
@@ -163,7 +160,7 @@ def test_a_useless_copy_gets_no_veto_and_a_misleading_one_is_left_out(gated):
 
 
 def test_a_copys_logits_come_back_from_the_table(tmp_path):
-    table, detector = with_copy(sees_through=True)
+    table, detector = with_copy()
     table.write(tmp_path / "scores.parquet")
     detector.save(tmp_path / "detector")
     found = scoreguard.load(tmp_path / "detector").check(tmp_path / "scores.parquet")

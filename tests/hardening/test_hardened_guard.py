@@ -158,7 +158,7 @@ def test_a_robust_model_of_the_users_serves_a_remote_classifier(robust, attacked
     assert path.stat().st_size < 500_000
     verdicts = scoreguard.load(path, remote, hardened_model=robust).check(attacked[0])
     assert verdicts.records() == fitted.check(attacked[0]).records()
-    assert verdicts.flagged.mean() > 0.5
+    assert verdicts.flagged.sum() > 100
     assert (verdicts.recovered_label == attacked[1])[verdicts.flagged].mean() > 0.9
     with pytest.raises(InputError, match="give it again with --hardened-model"):
         scoreguard.load(path, remote)

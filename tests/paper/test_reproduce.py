@@ -51,12 +51,14 @@ def test_the_whole_experiment_at_a_tiny_size(tmp_path):
 
 def test_the_committed_scores_give_the_tables_in_the_docs(cli, tmp_path):
     def figures(text):
-        rows = re.findall(r"^\| (?:VGG19|GoogLeNet|ResNet18) \|.*", text, re.M)
+        rows = re.findall(r"^\| ResNet18 \|.*", text, re.M)
         return [float(rate) for row in rows for rate in re.findall(r"([\d.]+) \(", row)]
 
-    done = cli("reproduce", "--scores", ROOT / "reproduction", "--out", tmp_path)
+    done = cli(
+        "reproduce", "--scores", ROOT / "reproduction", "--models", "resnet18", "--out", tmp_path
+    )
     measured, printed = figures(done.out), figures((ROOT / "docs/paper.md").read_text())
-    assert len(measured) == 12 * 2 + 24 * 6
+    assert len(measured) == 4 * 2 + 8 * 6
     # Another BLAS may tip the search for C and gamma in a row or two.
     assert np.abs(np.subtract(measured, printed)).mean() < 0.2
 

@@ -102,7 +102,7 @@ class Monitor:
 
         Images count in their order, as if each were a query of its own.
 
-        >>> probes = images[0] + np.random.default_rng(0).normal(0, 0.01, (12, 1, 16, 16))
+        >>> probes = images[0] + numpy.random.default_rng(0).normal(0, 0.002, (20, 1, 16, 16))
         >>> verdicts = scoreguard.Monitor(guard).check(probes.clip(0, 1), caller="prober")
         >>> verdicts[0].caller_alarm, verdicts[-1].caller_alarm
         (False, True)
