@@ -34,8 +34,8 @@ class KeyIndex:
         leaving = (numbers - WINDOW >= first) & self._window[places].any(axis=1)
         if leaving.any():
             self._graph(numbers[leaving] - WINDOW, self._window[places[leaving]])
-        self._window[places], self._directions[places] = keys, directions(keys)
-        self._numbers[places] = torch.from_numpy(numbers)
+        self._window[places], rows = keys, torch.from_numpy(places)
+        self._directions[rows], self._numbers[rows] = directions(keys), torch.from_numpy(numbers)
 
     def forget(self, numbers: NDArray[np.int64]) -> None:
         """These are the oldest."""
