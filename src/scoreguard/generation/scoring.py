@@ -1,7 +1,6 @@
 """Making a score table: tune the attacks, choose the views, and run the shards that are missing."""
 
 import hashlib
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -231,7 +230,7 @@ class _Work:
 
     @property
     def _is_small(self) -> bool:
-        return math.prod(self.assignment.survey.runner.frame.size) <= 96 * 96
+        return self.assignment.survey.runner.frame.is_small
 
     def _tuned(self, side: str | None) -> list[Recipe]:
         assignment, wanted, shrink = self.assignment, self.plan.attacks, 1 if self._is_small else 4

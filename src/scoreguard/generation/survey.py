@@ -1,6 +1,5 @@
 """One pass over the clean images, which finds what would spoil a run before any attack starts."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,11 +73,7 @@ class Survey:
 
     def likeness(self) -> Likeness:
         """How alike these images are, from a sample of them."""
-        most = (
-            _LIKENESS_IMAGES
-            if math.prod(self.runner.frame.size) <= 96 * 96
-            else _LIKENESS_IMAGES // 2
-        )
+        most = _LIKENESS_IMAGES if self.runner.frame.is_small else _LIKENESS_IMAGES // 2
         rng = np.random.default_rng(0)
         batches = self.images.batches(
             self.runner.frame, 32, np.sort(rng.permutation(self.rows)[:most])

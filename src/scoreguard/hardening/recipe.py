@@ -1,6 +1,5 @@
 """What to train a copy on, and for how long."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -63,4 +62,4 @@ class Hardening:
 
 def batch_size(runner: Runner) -> int:
     """It follows the images alone, so that steps mean the same on every device."""
-    return 64 if math.prod(runner.frame.size) <= 96 * 96 else 32
+    return 64 if runner.frame.is_small else 32

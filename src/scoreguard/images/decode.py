@@ -54,6 +54,11 @@ class Frame:
         return self.channels, self.height, self.width
 
     @property
+    def is_small(self) -> bool:
+        """Whether images are cheap enough for a job to take many."""
+        return self.height * self.width <= 96 * 96
+
+    @property
     def size(self) -> tuple[int, int]:
         """Width first, as Pillow has it."""
         return self.width, self.height
