@@ -13,9 +13,10 @@ import scoreguard
 from scoreguard.images import harmless
 from scoreguard.images.decode import Frame
 from scoreguard.images.sources import open_images, open_training_images
-from scoreguard.monitor.entries import Glimpses
+from scoreguard.monitor.entries import Glimpse, noted
 
 CALLERS, IMAGES_EACH, BURST = 5000, 100, 5
+PHOTOGRAPHS = "nips2017", "imagenet-1000"
 
 
 def changed(images, change):
@@ -30,10 +31,10 @@ def another_shot(image, rng):
 def honest_callers(guard, name):
     """Each sends up to 100 images, drawn without replacement from what their kind has."""
     images, labels = (part.numpy() for part in material.held_out(name))
-    clean = Watched(guard, images)
+    clean = Watched.of(guard, images)
     noisy = changed(images[:1000], lambda image, rng: harmless.change("noise", image, rng))
-    noisy = Watched(guard, noisy)
-    bursts = Watched(guard, changed(images[: len(images) // 5].repeat(BURST, 0), another_shot))
+    noisy = Watched.of(guard, noisy)
+    bursts = Watched.of(guard, changed(images[: len(images) // 5].repeat(BURST, 0), another_shot))
     rng, predicted = np.random.default_rng(0), clean.verdicts.label
     leads = np.diff(np.sort(clean.verdicts.logits)[:, -2:])[:, 0]
 
@@ -69,13 +70,11 @@ def false_repeats(guard, name):
         photos = others, material.image_set(name, material.NIPS_FITTING)
         past += [(each, guard.runner.frame) for each in photos]
     for batch in (batch for images, frame in past for batch in images.batches(frame, 500)):
-        glimpses, rows = Glimpses(len(batch.pixels)), np.arange(len(batch.pixels))
-        for row, image in enumerate(batch.pixels):
-            glimpses(row, 0, image)
-            if image.shape == guard.runner.frame.shape:
-                blacklight.matches(image)
-        entries, _ = glimpses.entries(rows, ["past"] * len(rows), False, time.time())
-        monitor._history.extend(entries, time.time())
+        if batch.pixels.shape[1:] == guard.runner.frame.shape:
+            list(map(blacklight.matches, batch.pixels))
+        glimpses = [Glimpse().add(image) for image in batch.pixels]
+        new = noted(glimpses, ["past"] * len(glimpses), False, time.time())
+        monitor._history.extend(new.entries, time.time())
     fresh = (
         material.held_out(name)[0]
         if name in material.PHOTO_MODELS
@@ -87,6 +86,10 @@ def false_repeats(guard, name):
         "repeats": int(repeats.sum()),
         "Blacklight": sum(map(blacklight.matches, fresh.numpy())),
     }
+    if name not in material.PHOTO_MODELS:  # CIFAR-10's two splits share photographs. These do not.
+        sets = (open_images(material.SHARED / "data" / each) for each in PHOTOGRAPHS)
+        others = np.concatenate([each.read(range(1000), past[0][1]).pixels for each in sets])
+        row["repeats of 2,000 other photographs"] = int(monitor.check(others, "other").repeat.sum())
     copies = changed(past[-1][0].read(range(500), past[-1][1]).pixels, another_shot)
     row["disguised copies found, of 500"] = int(monitor.check(copies, "copies").repeat.sum())
     return row

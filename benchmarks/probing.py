@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import attackers
 import material
@@ -20,8 +20,10 @@ from scoreguard.attacks.target import margin
 from scoreguard.errors import ModelError
 
 EPSILON = 8 / 255
-SIZES = {"resnet20": (40, 30, 10, 200), "animals": (20, 25, 5, 100)}
-"""Runs and queries for each attack, and then for each disguise of the sweep."""
+SIZES = {"resnet20": (40, 10, 150), "animals": (20, 5, 80)}
+"""Runs of each attack, runs of each disguise in the sweep, and the most queries of a run."""
+LEAST = 20
+"""A run goes on for so many queries even after its alarm."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +92,9 @@ class Service:
         self.original, self.label, self.most, self.adapts = original, label, most, adapts
         self.monitor, self.blacklight, self.rows = scoreguard.Monitor(self.guard), Blacklight(), []
 
+    def is_over(self):
+        return len(self.rows) >= (LEAST if self.rows and self.rows[-1][0] else self.most)
+
     def dressed(self, image):
         return rounded(self.disguise(image, self.strength) if self.strength else image)
 
@@ -102,17 +107,24 @@ class Service:
     def answer(self, image):
         """An attacker who `adapts` is told of each repeat, and sends it again better disguised."""
         while True:
-            if len(self.rows) == self.most:
+            if self.is_over():
                 raise StopIteration
             verdict = self.monitor.check(sent := self.dressed(image), "attacker")[0]
             is_near = (sent - self.original).abs().max() <= EPSILON + 1e-6
-            wins = is_near and verdict.label != self.label and not verdict.flagged
+            passes = verdict.label != self.label and not verdict.flagged
             matched = self.blacklight.matches(sent.numpy())
-            self.rows.append((verdict.caller_alarm, bool(wins), verdict.repeat, matched))
+            self.rows.append((verdict.caller_alarm, passes and is_near, verdict.repeat, matched))
             if self.adapts:
                 self.strength *= 1.5 if verdict.repeat else 0.95
             if not (self.adapts and verdict.repeat):
-                return verdict.logits
+                return self.shown(verdict, passes and is_near)
+
+    def shown(self, verdict, wins):
+        """Square would stop at a wrong label. Until it wins, it sees the suspicion as a lead."""
+        logits = verdict.logits.copy()
+        if self.goes_on and verdict.label != self.label and not wins:
+            logits[self.label] = logits.max() + 1e-3 * (1 + verdict.score)
+        return logits
 
 
 def first(hits):
@@ -129,18 +141,17 @@ def runs(service, attack, victims, most, strength, adapts=False):
     for image, label in zip(*victims, strict=True):
         service.strength = strength
         service.open(image, label, most, adapts)
-        with suppress(ModelError):
-            attack(service.model, image[None], label[None], progress=False)
+        service.goes_on = isinstance(attack, attacks.Square)
+        while not service.is_over():  # An attack that ends is started again.
+            with suppress(ModelError):
+                again = replace(attack, seed=len(service.rows))
+                again(service.model, image[None], label[None], progress=False)
         found.append(np.array(service.rows).T)
     service.original = None
-    # An attack that ends before any alarm counts as one that is never alarmed.
     alarms, wins, _, matches = ([first(run[column]) for run in found] for column in range(4))
-    later = np.concatenate([run[2:, 1:] for run in found], axis=1)
+    later = np.concatenate([run[2:, 1:LEAST] for run in found], axis=1)
     return {
         "alarm": spread([min(each, 1e9) for each in alarms]),
-        "ended sooner": sum(
-            a == np.inf and len(run.T) < most for a, run in zip(alarms, found, strict=True)
-        ),
         "alarmed": int(np.isfinite(alarms).sum()),
         "won first": int(np.less(wins, alarms).sum()),
         "repeats": round(float(later[0].mean()), 3),
@@ -161,11 +172,11 @@ def successes(service, victims, strength):
 def transferred(guard, name):
     """Callers who send transferred attacks on different images, alone or among clean ones."""
     rng, rows = np.random.default_rng(0), {}
-    clean = Watched(guard, material.held_out(name)[0][-1000:])
+    clean = Watched.of(guard, material.held_out(name)[0][-1000:])
     for key, (levels, sources, _) in attackers.attacked(name).items():
         if not key[0].startswith("transfer") or "diverse" not in key[1]:
             continue
-        both = clean.joined(Watched(guard, levels / 255))
+        both = clean.joined(Watched.of(guard, levels / 255))
         for one_in, share in ((1, 0.2), (3, 0.2), (10, 0.2), (10, 0.05)):
             firsts, count = [], min(len(sources) * one_in, len(clean))
             for _ in range(20):
@@ -181,7 +192,7 @@ def transferred(guard, name):
 if __name__ == "__main__":
     torch.manual_seed(0)
     for name in sys.argv[1:] or SIZES:
-        count, most, swept, longest = SIZES[name]
+        count, swept, most = SIZES[name]
         guard = material.both_guards(material.hardened_fit(name), name)["no copy"]
         service, rows = Service(guard), {}
 
@@ -199,7 +210,7 @@ if __name__ == "__main__":
         note("Square succeeds", successes(service, victims, 0))
         for service.disguise in (usual, blotches, turned):
             for strength in (1, 2, 4, 8):
-                row = runs(service, ATTACKS["finite differences"], victims, longest, strength)
+                row = runs(service, ATTACKS["finite differences"], victims, most, strength)
                 row["Square succeeds"] = successes(service, victims, strength)
                 note(f"{service.disguise.__name__} at {strength}", row)
         for title, row in transferred(guard, name).items():

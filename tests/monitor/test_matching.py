@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from scoreguard.detection.likeness import Likeness
 from scoreguard.images import harmless, signatures
-from scoreguard.monitor.entries import Glimpses
+from scoreguard.monitor.entries import Glimpse, noted
 from scoreguard.monitor.history import History
 from scoreguard.monitor.index import WINDOW
 
@@ -24,17 +24,14 @@ CHANGES = {
 
 
 def entries(images, caller="one", now=0.0):
-    glimpses, rows = Glimpses(len(images)), np.arange(len(images))
-    for row, image in enumerate(images):
-        glimpses(row, 0, image)
-    return glimpses.entries(rows, [caller] * len(rows), False, now)
+    return noted([Glimpse().add(image) for image in images], [caller] * len(images), False, now)
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=list(CHANGES))
 def test_a_changed_copy_is_nearer_than_any_stranger(change):
     history, rng = History(1000, 60), np.random.default_rng(0)
-    strangers = history.compare(*entries(SCENES), 0).anyones
-    copies = history.compare(*entries([change(each, rng) for each in SCENES[:100]], "two"), 0)
+    strangers = history.compare(entries(SCENES), 0).anyones
+    copies = history.compare(entries([change(each, rng) for each in SCENES[:100]], "two"), 0)
     assert copies.anyones.min() > strangers.max() + 0.1
     assert (copies.own < 0.8).all()
 
@@ -60,20 +57,20 @@ def test_old_entries_are_found_in_the_graphs_until_they_are_too_many():
     filling = np.resize(entries(SCENES[50:], "others")[0], WINDOW + 500)
     filling["key"] = rng.integers(-100, 100, filling["key"].shape)
     history.extend(filling, 0)
-    assert (history.compare(*entries(SCENES[:25], "two"), 0).is_known).mean() > 0.9
-    assert history.compare(*entries(0 * SCENES[:1]), 0).anyones < 0.1
+    assert (history.compare(entries(SCENES[:25], "two"), 0).is_known).mean() > 0.9
+    assert history.compare(entries(0 * SCENES[:1]), 0).anyones < 0.1
     for _ in range(3):
         history.extend(filling, 0)
-    assert not history.compare(*entries(SCENES[25:50], "two"), 0).is_known.any()
+    assert not history.compare(entries(SCENES[25:50], "two"), 0).is_known.any()
     assert len(history) == 2 * WINDOW
     assert sum(map(len, history._index._graphs)) <= 3 * WINDOW
 
 
 def test_what_is_too_old_is_erased():
     history = History(100, 60)
-    history.compare(*entries(SCENES[:5]), 0)
-    assert history.compare(*entries(SCENES[:1], now=59), 59).is_retry.all()
-    assert not history.compare(*entries(SCENES[1:2], now=61), 61).is_known.any()
+    history.compare(entries(SCENES[:5]), 0)
+    assert history.compare(entries(SCENES[:1], now=59), 59).is_retry.all()
+    assert not history.compare(entries(SCENES[1:2], now=61), 61).is_known.any()
     history.expire(200)
     assert not any(history._entries.tobytes())
     assert not history._index._window.any()
@@ -84,15 +81,13 @@ def test_what_is_too_old_is_erased():
 @given(st.lists(st.integers(0, 11), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 20))
 def test_the_history_is_the_last_queries_however_they_are_batched(scenes, size, most):
     history, images = History(most, 60), SCENES[scenes]
-    parts = [
-        history.compare(*entries(images[i : i + size]), 0) for i in range(0, len(scenes), size)
-    ]
+    parts = [history.compare(entries(images[i : i + size]), 0) for i in range(0, len(scenes), size)]
     expected = [scene in scenes[max(i - most, 0) : i] for i, scene in enumerate(scenes)]
     assert np.concatenate([part.is_retry for part in parts]).tolist() == expected
 
 
 def test_a_flat_picture_matches_nothing_but_itself():
     flat = np.full((3, 1, 32, 32), 0.5, np.float32) + np.float32([0, 0.1, 0])[:, None, None, None]
-    found = History(10, 60).compare(*entries(flat), 0)
+    found = History(10, 60).compare(entries(flat), 0)
     assert found.is_known.tolist() == [False, False, True]
     assert found.anyones.max() < 0.1

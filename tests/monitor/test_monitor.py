@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import scoreguard
 from scoreguard import Monitor, attacks
 from scoreguard.errors import InputError, OutputError, StoreError
-from scoreguard.images.decode import encode
+from scoreguard.images.decode import encode, to_pillow
 from scoreguard.monitor import valkey_store
 
 IMAGES = material.digits()[0][600:]
@@ -191,3 +191,18 @@ def test_a_store_that_hangs_is_left_alone(guard, valkey, capsys):
     assert monitor.check(IMAGES[:1], "a")[0].repeat
     assert "sesame" not in (notices := capsys.readouterr().err)
     assert notices.count("store is out") == 1
+
+
+def test_probes_are_matched_in_any_reading_of_their_files(guard):
+    def animation(*frames):
+        first, *others = map(to_pillow, frames)
+        first.save(file := io.BytesIO(), "TIFF", save_all=True, append_images=others)
+        return file.getvalue()
+
+    monitor = Monitor(guard)
+    hidden = [animation(*pair) for pair in zip(IMAGES[1:], PROBES, strict=False)]
+    verdicts = monitor.check(hidden, "prober")
+    assert verdicts.repeat.tolist() == [False] + [True] * 29
+    assert monitor.alarms()["prober"].cause == "repeats"
+    shots = [animation(shot, shot[:, :, ::-1], shot[:, :, ::-1] * 0.9) for shot in PROBES[:5]]
+    assert not monitor.check(shots, "honest").caller_alarm.any()

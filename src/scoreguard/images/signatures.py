@@ -22,6 +22,12 @@ def miniatures(images: Tensor) -> Tensor:
     return _shrinking(images.shape[2]) @ images.mean(dim=1) @ _shrinking(images.shape[3]).T
 
 
+def is_among(miniature: Tensor, others: list[Tensor]) -> bool:
+    """Whether its outlines are all but those of one of the others, in the same place."""
+    found = directions(patches(torch.stack([miniature, *others])))
+    return bool((found[1:] @ found[0]).max() > 0.97)
+
+
 def keys(miniatures: Tensor) -> Codes:
     """The strengths of the coarse waves without their phases, which is all that a shift changes."""
     window, steps = _window(), torch.arange(_FREQUENCIES)
@@ -44,16 +50,20 @@ def directions(codes: Codes) -> Tensor:
 
 
 def similarities(miniatures: Tensor, patches: Codes) -> Tensor:
-    """Each picture's best correlation with each of its patches, over all shifts and a mirror.
+    """Each picture's best correlation with each of its patches, mirrored or not, and shifted by up to
+    a quarter.
 
     `patches` is shaped (N, candidates, PATCH_SIZE), or (candidates, PATCH_SIZE) for all alike.
     """
-    band, span, shifts = _band(miniatures), 2 * _PATCH_SIDE - 1, 2 * _REACH + 1
-    windows = torch.stack([band, band.flip(2)], dim=1).unfold(2, span, 1).unfold(3, span, 1)
-    seen = windows[:, :, :shifts, :shifts, ::2, ::2].reshape(len(band), -1, PATCH_SIZE)
+    band, span, shifts = F.pad(_band(miniatures), [_REACH] * 4), 2 * _PATCH_SIDE - 1, 4 * _REACH + 1
+    windows = band.unfold(1, span, 1).unfold(2, span, 1)[:, :shifts, :shifts, ::2, ::2]
+    seen = windows.reshape(len(band), -1, PATCH_SIZE)
     seen -= seen.mean(dim=2, keepdim=True)
     lengths = torch.linalg.vector_norm(seen, dim=2, keepdim=True).clamp_min(1e-6)
-    return (seen @ directions(patches).mT / lengths).amax(dim=1)
+    known = directions(patches)
+    mirrored = known.unflatten(-1, (_PATCH_SIDE, -1)).flip(-1).flatten(-2)
+    alike = (seen @ torch.cat([known, mirrored], dim=-2).mT).div_(lengths).amax(dim=1)
+    return torch.maximum(*alike.chunk(2, dim=1))
 
 
 def nearest_others(miniatures: Tensor, most: int = 400) -> NDArray[np.float32]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -26,33 +26,42 @@ ENTRY = np.dtype(
 Entries = NDArray[Any]
 
 
-class Glimpses:
-    """Takes note of a batch of files while the guard decodes them."""
+class Noted(NamedTuple):
+    """One row for each picture. A file has several if its readings show different ones."""
 
-    def __init__(self, count: int) -> None:
-        self.miniatures = torch.zeros(count, signatures.SIDE, signatures.SIDE)
-        self.hashes = [hashlib.sha256() for _ in range(count)]
+    entries: Entries
+    miniatures: Tensor
+    siblings: NDArray[np.int64]
+    """How many of the rows before it are from the same file."""
 
-    def __call__(self, place: int, number: int, pixels: Pixels) -> None:
+
+class Glimpse:
+    """Takes note of one file's readings while the guard decodes them."""
+
+    def __init__(self) -> None:
+        self.miniatures, self.hash = list[Tensor](), hashlib.sha256()
+
+    def add(self, pixels: Pixels) -> Self:
         # Of the exact values, since a probe may differ from the last by less than a level.
-        self.hashes[place].update(np.ascontiguousarray(pixels).data)
-        if number == 0:
-            self.miniatures[place] = signatures.miniatures(torch.tensor(pixels[None]))[0]
+        self.hash.update(np.ascontiguousarray(pixels).data)
+        miniature = signatures.miniatures(torch.tensor(pixels[None]))[0]
+        if not (self.miniatures and signatures.is_among(miniature, self.miniatures)):
+            self.miniatures.append(miniature)
+        return self
 
-    def entries(
-        self, rows: NDArray[np.int64], callers: Sequence[str], is_suspicious: Any, now: float
-    ) -> tuple[Entries, Tensor]:
-        """Those of some of the files, and their miniatures. The other arguments go by `rows`."""
-        entries, miniatures = np.zeros(len(rows), ENTRY), self.miniatures[rows]
-        numbers = {name: _number(hashlib.sha256(name.encode())) for name in set(callers)}
-        entries["time"], entries["is_suspicious"] = now, is_suspicious
-        entries["caller"] = [numbers[name] for name in callers]
-        entries["digest"] = [_number(self.hashes[row]) for row in rows]
-        entries["key"], entries["patch"] = (
-            signatures.keys(miniatures),
-            signatures.patches(miniatures),
-        )
-        return entries, miniatures
+
+def noted(
+    glimpses: Sequence[Glimpse], callers: Sequence[str], is_suspicious: Any, now: float
+) -> Noted:
+    files, counts = np.zeros(len(glimpses), ENTRY), [len(each.miniatures) for each in glimpses]
+    numbers = {name: _number(hashlib.sha256(name.encode())) for name in set(callers)}
+    files["time"], files["is_suspicious"] = now, is_suspicious
+    files["caller"] = [numbers[name] for name in callers]
+    files["digest"] = [_number(each.hash) for each in glimpses]
+    entries = files.repeat(counts)
+    miniatures = torch.stack([miniature for each in glimpses for miniature in each.miniatures])
+    entries["key"], entries["patch"] = signatures.keys(miniatures), signatures.patches(miniatures)
+    return Noted(entries, miniatures, np.array([n for count in counts for n in range(count)]))
 
 
 def _number(digest: Any) -> int:

@@ -5,21 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from scoreguard.images.signatures import directions, similarities
-from scoreguard.monitor.entries import ENTRY, Entries
+from scoreguard.images.signatures import Codes, directions, similarities
+from scoreguard.monitor.entries import ENTRY, Entries, Noted
 from scoreguard.monitor.index import WINDOW, KeyIndex
 
 BURST = 5
 """So many shots of one scene are honest."""
-_OWN_WINDOW, _OWN_CANDIDATES = 128, 10
+_OWN_WINDOW, _OWN_CANDIDATES, _BLOCK = 128, 10, 128
 
 
 @dataclass(frozen=True)
 class Resemblance:
-    """Similarities to earlier entries, one for each new entry; -1 where there is none."""
+    """Similarities to earlier entries, one for each new file; -1 where there is none."""
 
+    pictures: NDArray[np.int64]
+    """How many it holds. Each similarity is that of the nearest."""
     searched: NDArray[np.int64]
     """How many entries came before it."""
     is_known: NDArray[np.bool_]
@@ -58,31 +59,14 @@ class History:
             self._add(entries[start : start + WINDOW])
             self.expire(now)
 
-    def compare(self, entries: Entries, miniatures: Tensor, now: float) -> Resemblance:
-        """Add at most `WINDOW` entries, each compared with all that came before it."""
-        self.expire(now)
-        numbers, ring = self._add(entries), self._entries
-        oldest = np.maximum(numbers - self._most, self._first)
-        keys = np.ascontiguousarray(entries["key"])
-        found = np.hstack([self._index.nearest(keys, numbers), self._own(entries, numbers)])
-        others = ring.take(found, mode="wrap")
-        is_valid = (found >= oldest[:, None]) & (found < numbers[:, None])
-        is_own = is_valid & (others["caller"] == entries["caller"][:, None])
-        is_same = is_valid & (others["digest"] == entries["digest"][:, None])
-        alike = similarities(miniatures, others["patch"]).numpy()
-        # One file counts once, however often it was sent or found.
-        twins = (others["digest"][:, :, None] == others["digest"][:, None]) & is_own[:, None]
-        own = np.where(is_own & ~np.tril(twins, -1).any(axis=2), alike, -1)
-        self.expire(now)
-        return Resemblance(
-            searched=numbers - oldest,
-            is_known=is_same.any(axis=1),
-            is_retry=(is_same & is_own).any(axis=1),
-            anyones=np.where(is_valid, alike, -1).max(axis=1),
-            own=own.max(axis=1),
-            own_suspicious=np.where(others["is_suspicious"], own, -1).max(axis=1),
-            past_a_burst=np.sort(own, axis=1)[:, -BURST],
-        )
+    def compare(self, noted: Noted, now: float) -> Resemblance:
+        """Add these files, each compared with all that came before it."""
+        blocks = [
+            vars(self._compare(noted, slice(start, start + _BLOCK), now)).values()
+            for start in range(0, len(noted.entries), _BLOCK)
+        ]
+        columns, files = map(np.concatenate, zip(*blocks, strict=True)), noted.siblings == 0
+        return Resemblance(*(np.maximum.reduceat(each, files.nonzero()[0]) for each in columns))
 
     def expire(self, now: float) -> None:
         """Erase what is too old, or too many."""
@@ -101,6 +85,34 @@ class History:
         ring[places] = np.zeros((), ENTRY)
         self._index.forget(numbers)
 
+    def _compare(self, noted: Noted, rows: slice, now: float) -> Resemblance:
+        self.expire(now)
+        entries, siblings = noted.entries[rows], noted.siblings[rows]
+        numbers = self._add(entries)
+        before, oldest = numbers - siblings, np.maximum(numbers - self._most, self._first)
+        keys = np.ascontiguousarray(entries["key"])
+        found = np.hstack([self._index.nearest(keys, before), self._own(entries, numbers, before)])
+        others = self._entries.take(found, mode="wrap")
+        is_valid = (found >= oldest[:, None]) & (found < before[:, None])
+        is_own = is_valid & (others["caller"] == entries["caller"][:, None])
+        is_same = is_valid & (others["digest"] == entries["digest"][:, None])
+        alike = similarities(noted.miniatures[rows], others["patch"]).numpy()
+        # One file counts once, however often it was sent or found.
+        order = np.argsort(-(own := np.where(is_own, alike, -1)), axis=1)
+        digests, ranked = (np.take_along_axis(each, order, 1) for each in (others["digest"], own))
+        ranked[np.tril(digests[:, :, None] == digests[:, None], -1).any(axis=2)] = -1
+        self.expire(now)
+        return Resemblance(
+            pictures=siblings + 1,
+            searched=before - oldest,
+            is_known=is_same.any(axis=1),
+            is_retry=(is_same & is_own).any(axis=1),
+            anyones=np.where(is_valid, alike, -1).max(axis=1),
+            own=ranked[:, 0],
+            own_suspicious=np.where(others["is_suspicious"], own, -1).max(axis=1),
+            past_a_burst=np.sort(ranked, axis=1)[:, -BURST],
+        )
+
     def _add(self, entries: Entries) -> NDArray[np.int64]:
         ring, numbers = self._entries, np.arange(self._count, self._count + len(entries))
         places, latest = numbers % len(ring), ring["time"][(self._count - 1) % len(ring)]
@@ -114,17 +126,19 @@ class History:
         self._index.add(entries["key"], self._first)
         return numbers
 
-    def _own(self, entries: Entries, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _own(
+        self, entries: Entries, numbers: NDArray[np.int64], before: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
         """The nearest among each caller's latest entries, which no other caller can crowd out."""
         found = np.full((len(entries), _OWN_CANDIDATES), -1)
         for caller in np.unique(entries["caller"]):
             rows = np.flatnonzero(entries["caller"] == caller)
             chain = self._chain(int(numbers[rows[-1]]), len(rows) + _OWN_WINDOW)
             own = self._entries.take(chain, mode="wrap")
-            distinct = np.unique(own["digest"], return_index=True)[1]
+            distinct = np.unique(own["digest"] ^ _first_word(own["key"]), return_index=True)[1]
             chain, keys = chain[distinct], own["key"][distinct]
             closeness = (directions(entries["key"][rows]) @ directions(keys).T).numpy()
-            closeness[chain >= numbers[rows, None]] = -2
+            closeness[chain >= before[rows, None]] = -2
             nearest = chain[np.argsort(-closeness, axis=1)[:, :_OWN_CANDIDATES]]
             found[rows, : nearest.shape[1]] = nearest
         return found
@@ -136,3 +150,8 @@ class History:
             chain.append(number)
             number = previous(number % size)
         return np.array(chain[::-1])
+
+
+def _first_word(keys: Codes) -> NDArray[np.uint64]:
+    """Enough to tell the pictures of one file apart."""
+    return np.ascontiguousarray(keys[:, :8]).view(np.uint64)[:, 0]

@@ -59,7 +59,7 @@ class KeyIndex:
 
     def _graph(self, numbers: NDArray[np.int64], keys: Codes) -> None:
         if not self._graphs or len(self._graphs[-1]) >= self._most // 2:
-            settings: Any = {"connectivity": 16, "expansion_add": 32, "expansion_search": 32}
+            settings: Any = {"connectivity": 20, "expansion_add": 64, "expansion_search": 64}
             self._graphs.append(
                 Index(ndim=KEY_SIZE, dtype="i8", enable_key_lookups=False, **settings)
             )

@@ -19,7 +19,7 @@ from scoreguard.images.image_set import ImageSet
 from scoreguard.models.context import neutral
 from scoreguard.monitor import saving
 from scoreguard.monitor.callers import Alarm, CallerTest, Query, caller_name
-from scoreguard.monitor.entries import ENTRY, Glimpses
+from scoreguard.monitor.entries import ENTRY, Glimpse, noted
 from scoreguard.monitor.history import History
 from scoreguard.monitor.stores import Callers, MemoryStore
 from scoreguard.monitor.verdicts import MonitoredVerdicts
@@ -119,12 +119,13 @@ class Monitor:
 
     def files(self, guard: Guard, images: ImageSet, callers: Sequence[str]) -> MonitoredVerdicts:
         """Judge one batch with `guard`, each picture from its own caller."""
-        glimpses = Glimpses(len(images))
-        return self.watched(guard.files(images, range(len(images)), glimpses), glimpses, callers)
+        glimpses = [Glimpse() for _ in range(len(images))]
+        verdicts = guard.files(images, range(len(images)), [each.add for each in glimpses])
+        return self.watched(verdicts, glimpses, callers)
 
     @neutral()
     def watched(
-        self, verdicts: Verdicts, glimpses: Glimpses, callers: Sequence[str]
+        self, verdicts: Verdicts, glimpses: Sequence[Glimpse], callers: Sequence[str]
     ) -> MonitoredVerdicts:
         fields = np.zeros((3, len(verdicts)), dtype=bool)
         for start in range(0, len(verdicts), _BLOCK):
@@ -197,7 +198,7 @@ class Monitor:
     def _watch(
         self,
         verdicts: Verdicts,
-        glimpses: Glimpses,
+        glimpses: Sequence[Glimpse],
         callers: Sequence[str],
         rows: NDArray[np.int64],
         now: float,
@@ -208,12 +209,14 @@ class Monitor:
             level = max(SUSPICIOUS, 1 / (len(self.guard.detector.calibration) + 1))
             is_suspicious, chance = verdicts.p_value[judged] <= level, self._likeness.chance
             names = [callers[row] for row in judged]
-            entries, miniatures = glimpses.entries(judged, names, is_suspicious, now)
-            self._history.extend(self._store.exchange(entries, now), now)
-            alike = self._history.compare(entries, miniatures, now)
-            is_near = np.maximum(alike.searched, 1) * chance(alike.anyones) <= _FALSE_REPEATS
+            new = noted([glimpses[row] for row in judged], names, is_suspicious, now)
+            self._history.extend(self._store.exchange(new.entries, now), now)
+            alike = self._history.compare(new, now)
+            pairs = np.maximum(alike.searched, 1) * alike.pictures
+            is_near = pairs * chance(alike.anyones) <= _FALSE_REPEATS
             found[0, judged - rows[0]] = alike.is_known | is_near
             chances = chance(np.stack([alike.own, alike.own_suspicious, alike.past_a_burst]))
+            chances *= alike.pictures**2  # The caller's earlier files may hold as many.
             columns = is_suspicious.tolist(), alike.is_retry.tolist(), *chances.tolist()
             queries = dict(zip(judged.tolist(), map(Query, *columns, strict=True), strict=True))
 

@@ -1,7 +1,7 @@
 """Checking a file under every common reading, at the cost of one pass for those that look alike."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
@@ -21,8 +21,8 @@ from scoreguard.models.context import neutral
 from scoreguard.models.runner import Runner
 from scoreguard.views.observer import Observed, Observer, fill
 
-Note = Callable[[int, int, Pixels], None]
-"""Is shown each reading, after its picture's place and its own number."""
+Notes = Sequence[Callable[[Pixels], object]]
+"""For each picture, a function that is shown its readings."""
 _SAME_PICTURE = 0.04
 """Resizing another way moves a 4 x 4 thumbnail by less than this, and turning it by more."""
 _SURER = 1.2
@@ -66,9 +66,9 @@ class Checker:
         return all(getattr(part, "has_gradients", True) for part in parts)
 
     @neutral()
-    def files(self, images: ImageSet, rows: Indices, note: Note | None = None) -> Verdicts:
+    def files(self, images: ImageSet, rows: Indices, notes: Notes = ()) -> Verdicts:
         """Judge some pictures, each under all of its readings."""
-        return _FileCheck(self.detector, self.runner, self.observer).run(images, rows, note)
+        return _FileCheck(self.detector, self.runner, self.observer).run(images, rows, notes)
 
     @neutral()
     def pixels(self, pixels: Pixels) -> Verdicts:
@@ -108,13 +108,13 @@ class _FileCheck:
         self._checked: dict[int, list[_Glance]] = {}
         self._others: dict[int, list[tuple[float, tuple[str, ...]]]] = defaultdict(list)
 
-    def run(self, images: ImageSet, rows: Indices, note: Note | None) -> Verdicts:
+    def run(self, images: ImageSet, rows: Indices, notes: Notes) -> Verdicts:
         runner = self._runner
         logits, gates = observed = self._observer.blank(len(rows), runner.classes)
         found, firsts = self._read(images, rows), dict[int, Pixels]()
         while batch := list(islice(found, runner.batch_size)):
-            for place, number, reading in batch if note else ():
-                note(place, number, reading.pixels)  # type: ignore[misc]
+            for place, _, reading in batch if notes else ():
+                notes[place](reading.pixels)
             new = {place: reading.pixels for place, number, reading in batch if number == 0}
             if new:
                 pixels = np.stack(list(new.values()))
