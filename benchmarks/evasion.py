@@ -21,9 +21,10 @@ from scoreguard.detection.calibration import p_values
 from scoreguard.evaluation.metrics import Audit
 from scoreguard.evaluation.rates import mean_rate, rate
 from scoreguard.records import from_json
-from scoreguard.report.wording import audit_summary, counted, percent
+from scoreguard.report.text import audit_summary
+from scoreguard.report.wording import counted, percent
 
-AUDITED = {"animals": 50}
+AUDITED = {"animals": 40}
 SPLITS = 1000
 
 
@@ -76,7 +77,7 @@ def over_splits(calibration, fresh):
 
 def audit(trial):
     """The attacker's own guard has other images, another seed, and a copy with less training."""
-    own, rows = material.WORK / f"attacker-{trial.name}", {}
+    own = material.WORK / f"attacker-{trial.name}"
     if not (own / "detector.safetensors").exists():
         images, labels = material.tensors(trial.name, material.attackers_rows(trial.name))
         options = {"views": trial.guards["hardened"].views, "audit": False, "seed": 1}
@@ -85,16 +86,13 @@ def audit(trial):
             "harden_steps": max(material.HARDENING_STEPS[trial.name] // 25, 100),
         }
         scoreguard.fit(trial.model, images, labels, out=own, **options)
-    theirs, surrogate = (
-        material.both_guards(own, trial.name),
-        next(reversed(attackers.surrogates(trial.name).values())),
-    )
-    for who, guard in trial.guards.items():
-        options = {"attacker_guard": theirs[who], "surrogates": surrogate}
-        result = rows[who] = scoreguard.audit(guard, *trial.victims, limit=200, **options)
-        print(trial.name, who, "median L2", result["median_l2"], result["first_evaded_by"])
-        print(*audit_summary(from_json(result, Audit)), sep="\n", flush=True)
-    return rows
+    theirs = scoreguard.load(own / "detector.safetensors", trial.model)
+    surrogate = next(reversed(attackers.surrogates(trial.name).values()))
+    options = {"attacker_guard": theirs, "surrogates": surrogate, "limit": 200}
+    result = scoreguard.audit(trial.guards["hardened"], *trial.victims, **options)
+    print(trial.name, "median L2", result["median_l2"], result["first_evaded_by"])
+    print(*audit_summary(from_json(result, Audit)), sep="\n", flush=True)
+    return result
 
 
 def as_one_model(guard, label):

@@ -1,6 +1,7 @@
 """Attackers against a monitor, beside Blacklight: python benchmarks/probing.py [MODEL ...]"""
 
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -18,9 +19,10 @@ from scoreguard import attacks
 from scoreguard.attacks.geometry import rounded
 from scoreguard.attacks.target import margin
 from scoreguard.errors import ModelError
+from scoreguard.monitor.entries import Glimpse, noted
 
 EPSILON = 8 / 255
-SIZES = {"resnet20": (40, 10, 150), "animals": (20, 5, 80)}
+SIZES = {"resnet20": (40, 10, 150), "animals": (10, 4, 60)}
 """Runs of each attack, runs of each disguise in the sweep, and the most queries of a run."""
 LEAST = 20
 """A run goes on for so many queries even after its alarm."""
@@ -85,12 +87,15 @@ class Service:
 
     def __init__(self, guard):
         self.guard, self.original, self.disguise, self.strength = guard, None, usual, 0
+        self.others = None
         self.model = scoreguard.Classifier(self, device="cpu", channels_last=False)
         self.model(torch.rand(guard.runner.frame.shape)[None])
 
     def open(self, original, label, most, adapts):
         self.original, self.label, self.most, self.adapts = original, label, most, adapts
         self.monitor, self.blacklight, self.rows = scoreguard.Monitor(self.guard), Blacklight(), []
+        if self.others:
+            self.monitor._history.extend(self.others.entries, time.time())
 
     def is_over(self):
         return len(self.rows) >= (LEAST if self.rows and self.rows[-1][0] else self.most)
@@ -161,6 +166,16 @@ def runs(service, attack, victims, most, strength, adapts=False):
     }
 
 
+def among_others(service, name, count, most):
+    """With other callers' images in the history, `repeat` is stricter and gives less away."""
+    glimpses = [Glimpse().add(image) for image in material.held_out(name)[0][-400:].numpy()]
+    service.others = noted(glimpses, ["others"] * len(glimpses), False, time.time())
+    for title, attack in ATTACKS.items():
+        row = runs(service, attack, material.correct(name, count), most, 0.5, adapts=True)
+        yield f"{title}, adapting among {len(glimpses)} other queries", row
+    service.others = None
+
+
 def successes(service, victims, strength):
     """Of Square within 1,000 disguised queries, with no monitor in the way."""
     service.strength = strength
@@ -206,6 +221,8 @@ if __name__ == "__main__":
                     f"{title}, {kind}",
                     runs(service, attack, material.correct(name, count), most, *how),
                 )
+        for title, row in among_others(service, name, count, most):
+            note(title, row)
         victims = material.correct(name, swept)
         note("Square succeeds", successes(service, victims, 0))
         for service.disguise in (usual, blotches, turned):

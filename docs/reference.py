@@ -32,7 +32,7 @@ def public():
     """Each public name, and what it stands for."""
     for module in (scoreguard, attacks, deploy, paper, demo):
         for name in module.__all__:
-            if not inspect.ismodule(thing := getattr(module, name)):
+            if callable(thing := getattr(module, name)):
                 yield f"{module.__name__}.{name}", thing
                 yield from ((f"{name}.{m}", getattr(thing, m)) for m in MEMBERS.get(name, ()))
 

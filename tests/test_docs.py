@@ -16,6 +16,7 @@ PAGES = [
     "extending",
     "hardening",
     "monitor",
+    "decisions",
 ]
 
 

@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from scoreguard.monitor.monitor import Monitor
     from scoreguard.pipeline.attack import write_attacked
     from scoreguard.pipeline.audit import audit
+    from scoreguard.pipeline.compare import compare
     from scoreguard.pipeline.evaluate import evaluate
     from scoreguard.pipeline.fit import fit
     from scoreguard.pipeline.fit_scores import fit_scores
     from scoreguard.pipeline.load import load
+    from scoreguard.pipeline.outlook import outlook
 
 __version__ = "0.2.0"
 __all__ = [
@@ -31,10 +33,12 @@ __all__ = [
     "Verdicts",
     "attacks",
     "audit",
+    "compare",
     "evaluate",
     "fit",
     "fit_scores",
     "load",
+    "outlook",
     "write_attacked",
 ]
 
@@ -47,10 +51,12 @@ _HOMES = {
     "Monitor": "monitor.monitor",
     "Verdicts": "detection.verdicts",
     "audit": "pipeline.audit",
+    "compare": "pipeline.compare",
     "evaluate": "pipeline.evaluate",
     "fit": "pipeline.fit",
     "fit_scores": "pipeline.fit_scores",
     "load": "pipeline.load",
+    "outlook": "pipeline.outlook",
     "write_attacked": "pipeline.attack",
 }
 

@@ -1,6 +1,7 @@
 """Writing files so that a crash never leaves half of one, and nothing is replaced unasked."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -45,6 +46,14 @@ def refuse_existing(*paths: PathLike, overwrite: bool) -> None:
                 f"{path} already exists; choose another place, "
                 "or replace it with --overwrite (overwrite=True)"
             )
+
+
+def require_writable(path: PathLike) -> None:
+    """For a file that is written only after long work."""
+    if os.path.isdir(path):
+        raise OutputError(f"{path} is a folder; name a file")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=Path(path).parent).close()
 
 
 def refuse_inputs(outputs: Iterable[PathLike], inputs: Iterable[Any]) -> None:

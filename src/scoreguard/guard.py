@@ -24,6 +24,7 @@ from scoreguard.models.context import neutral
 from scoreguard.models.identity import attach
 from scoreguard.models.runner import Runner
 from scoreguard.records import Json
+from scoreguard.report.review import Review
 from scoreguard.scores.table import CALIBRATION, FIT
 from scoreguard.terminal import PassedOver, notify
 from scoreguard.views import Observer, View
@@ -75,14 +76,31 @@ class Guard(Checker):
     def views(self) -> list[str]:
         return [view.name for view in self.observer.views]
 
-    def check(self, images: Any, fpr: float | None = None) -> Verdicts:
+    @property
+    def files_read(self) -> list[Path]:
+        """Those of its models, which no output may replace."""
+        return [f for model in (self.classifier, self.hardened_model) if model for f in model.files]
+
+    def check(
+        self,
+        images: Any,
+        fpr: float | None = None,
+        *,
+        report: PathLike | None = None,
+        overwrite: bool = False,
+    ) -> Verdicts:
         """Judge images in any form that `fit` takes. `fpr` overrides the detector's own.
+
+        `report` names an HTML page of the flagged images, for the person who reviews them.
 
         >>> attacked = attacks.DDN(steps=12)(model, images[200:220]).images
         >>> bool(guard.check(attacked).flagged.mean() > 0.8)
         True
         """
-        parts = [verdicts for _, verdicts in self.stream(images, fpr)]
+        guard = replace(self, detector=self.detector.with_fpr(fpr))
+        with Review(report, guard.detector, self.files_read, overwrite=overwrite) as review:
+            stream = review.of_images(self.batches(images), guard.judging, guard.pictured)
+            parts = [verdicts for _, verdicts in stream]
         return Verdicts.join(parts or [self.files(ImageSet.join([]), [])])
 
     def stream(self, images: Any, fpr: float | None = None) -> Stream:
@@ -128,6 +146,8 @@ class Guard(Checker):
     ) -> Guard:
         """The same guard, with its threshold set on fresh clean images. No attack runs.
 
+        `scoreguard.outlook` says what the new threshold catches.
+
         >>> guard.calibrate(images[200:400], fpr=0.01).detector.fpr
         0.01
         """
@@ -162,6 +182,7 @@ class Guard(Checker):
             self.detector.provenance,
         )
         used = bytes.fromhex("".join(provenance.seen.get(part, "") for part in (*without, COPY)))
-        return survey_clean(
+        survey = survey_clean(
             opened, self.classifier, self.runner, settings, provenance.class_names, used
         )
+        return replace(survey, protected=tuple(provenance.protected))

@@ -43,6 +43,7 @@ def test_check_gives_the_verdicts_of_python_and_an_exit_status(check, guard, mix
         "flagged",
         "error",
         "recovered_label",
+        "reason",
     ]
     assert [record["flagged"] for record in records] == expected.flagged.tolist()
     assert [record["score"] for record in records] == pytest.approx(expected.score, abs=1e-4)

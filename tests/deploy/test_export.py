@@ -41,9 +41,10 @@ def test_the_module_equals_check_and_stays_in_eval_mode(guard, mixed):
 @pytest.mark.parametrize("count", [1, 80])
 def test_the_graph_equals_check(exported, guard, mixed, count):
     found, expected = outputs(exported, mixed[:count]), guard.check(mixed[:count])
-    assert list(found) == ["logits", "score", "p_value", "flagged", "recovered_label"]
+    assert list(found) == ["logits", "score", "p_value", "flagged", "recovered_label", "reason"]
     assert (found["recovered_label"] == found["logits"].argmax(axis=1))[~found["flagged"]].all()
     np.testing.assert_allclose(found["logits"], expected.logits, atol=1e-4)
+    assert [deploy.REASONS[code] for code in found["reason"]] == expected.reason.tolist()
     assert_like(found, expected)
 
 

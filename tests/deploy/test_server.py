@@ -91,11 +91,13 @@ def test_tritonclient_gets_the_verdicts_of_check(client, guard, mixed, binary):
     ]
     images = triton.InferInput("images", mixed.shape, "FP32").set_data_from_numpy(mixed, binary)
     names = ("flagged", "logits", "score", "p_value")
-    wanted = None if binary else [triton.InferRequestedOutput(name, False) for name in names]
+    wanted = None if binary else [triton.InferRequestedOutput(n, False) for n in (*names, "reason")]
     result = server.infer(
         "scoreguard", [images], outputs=wanted, request_id="7", headers={**AUTHORISED}
     )
     assert result.get_response()["id"] == "7"
+    reasons = [word or None for word in result.as_numpy("reason").astype(str)]
+    assert reasons == guard.check(mixed).reason.tolist()
     for name in names:
         np.testing.assert_allclose(
             result.as_numpy(name), getattr(guard.check(mixed), name), atol=1e-3

@@ -8,7 +8,7 @@ import pytest
 
 from scoreguard.evaluation.measuring import measure
 from scoreguard.report.page import render
-from scoreguard.report.wording import summary
+from scoreguard.report.text import summary
 from scoreguard.scores.provenance import Provenance
 from scoreguard.scores.table import ScoreTable
 

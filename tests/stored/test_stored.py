@@ -47,3 +47,8 @@ def is_within(old, new):
 def test_json_keeps_every_value(name, kind):
     stored = json.loads((STORED / f"{name}.json").read_text())
     assert is_within(stored, to_json(from_json(stored, kind)))
+
+
+def test_old_files_can_be_compared_and_say_what_they_lack():
+    assert not scoreguard.compare(STORED, STORED)["is_worse"]
+    assert scoreguard.outlook(scoreguard.load(STORED / "detector.safetensors"))["attacks"] == {}

@@ -12,7 +12,7 @@ from scoreguard.attacks.sample import Sample
 from scoreguard.detection.gates import validates
 from scoreguard.evaluation.metrics import Metrics
 from scoreguard.records import from_json
-from scoreguard.report.wording import summary
+from scoreguard.report.text import summary
 from scoreguard.scores.table import ScoreTable
 from scoreguard.texture import training
 from scoreguard.texture.network import TextureNetwork

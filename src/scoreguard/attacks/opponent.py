@@ -33,11 +33,13 @@ class Opponent:
     def of(checker: Checker, clean: Observed, *, is_own: bool = False) -> Opponent:
         """If it `is_own`, the real detector will differ, so aim well inside the clean scores."""
         detector, device = checker.detector, checker.runner.device
-        scale = float(detector.calibration.std()) or 1.0
-        goal = (
-            float(np.median(detector.calibration)) if is_own else detector.threshold - 1e-3 * scale
-        )
-        scores = detector.suspicion(*clean)
+        usual, threshold = detector.calibration, detector.threshold
+        scores, exempt = detector.suspicion(*clean), detector.provenance.exempt
+        is_wanted = clean.logits[:, 0].argmax(axis=1) != exempt
+        if exempt is not None and is_wanted.any() and usual[-1] > usual[0]:
+            usual, scores = usual[usual > usual[0]], np.where(is_wanted, scores, np.nan)
+        scale = float(usual.std()) or 1.0
+        goal = min(float(np.median(usual)), threshold) if is_own else threshold - 1e-3 * scale
         decoys = clean.logits[scores <= np.nanquantile(scores, 0.5 if is_own else 0.85)]
         decoys = decoys[: max(2, _MOST_DECOY_VALUES // decoys[0].size)]
 

@@ -4,8 +4,9 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
@@ -33,8 +34,14 @@ def check(
         Literal["table", "json", "csv"], Option(help="json is JSON Lines.")
     ] = "table",
     caller: Annotated[str, Option(help="Whose images the monitor takes these for.")] = "check",
+    report: Annotated[
+        Path | None, Option(help="Write an HTML page of the flagged images, for their review.")
+    ] = None,
+    overwrite: o.Overwrite = False,
 ) -> None:
     """Give a verdict for each image. Exit status: 0 none flagged, 1 some flagged, 2 error."""
+    from scoreguard.report.review import Review
+
     passed_over = PassedOver()
     if bool(scores) == bool(paths):
         raise InputError(
@@ -47,15 +54,22 @@ def check(
             o.refuse_with_scores(
                 model=saved.model, preprocess=saved.preprocess, monitor=watching.monitor
             )
-            batches = _rows(detector := saved.detector(), scores)
+            detector, inputs = saved.detector(), [scores]
         else:
             guard = saved.guard()
-            detector, parts = guard.detector, guard.batches_under(paths or (), passed_over)
-            batches = guard.judging(parts)
+            detector, inputs = guard.detector, [*(paths or ()), *guard.files_read]
+        review = Review(report, detector, [saved.path, *inputs], overwrite=overwrite)
+        if scores:
+            batches = review.of_scores(_rows(detector, scores))
+        else:
+            judging: Any = guard.judging
             if watching.monitor:
-                batches = (monitor := watching.around(guard)).judging(parts, caller)
+                judging = partial((monitor := watching.around(guard)).judging, caller=caller)
                 stack.enter_context(monitor.saving())
-        counts = _print(batches, format, detector)
+            parts = guard.batches_under(paths or (), passed_over)
+            batches = review.of_images(parts, judging, guard.pictured)
+        with review:
+            counts = _print(batches, format, detector)
     if not counts:
         raise InputError("found no images to check")
     notify(

@@ -38,6 +38,11 @@ def fit(
     surrogate: o.Surrogates = None,
     scores: o.Scores = None,
     fpr: Annotated[float, Option(help="The share of clean images that may be flagged.")] = 0.05,
+    protect: Annotated[
+        list[str] | None,
+        Option(help="A class that an attacker wants to get out of. Repeat it for several."),
+    ] = None,
+    harmless: o.Harmless = None,
     texture: Annotated[bool, Option(help="Read the pixels too, not class scores alone.")] = True,
     harden: o.Harden = None,
     harden_steps: o.HardenSteps = None,
@@ -51,10 +56,11 @@ def fit(
     import scoreguard
 
     on_images: Any = {"limit": limit, "attacks": attacks, "ray": ray}
-    on_images |= {"harden": harden, "harden_steps": harden_steps}
+    on_images |= {"harden": harden, "harden_steps": harden_steps, "harmless": harmless}
     if harden_epsilon:
         on_images["harden_epsilon"] = o.number(harden_epsilon)
     keywords = {"method": method, "fpr": fpr, "adversarial": adversarial, **run.keywords}
+    keywords["protect"] = protect
     if scores:
         o.refuse_with_scores(
             model=new.model,
@@ -84,8 +90,11 @@ def calibrate(
     limit: o.Limit = None,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Set a new threshold from fresh clean images. No attack runs."""
+    """Set a new threshold from fresh clean images, and say what it catches. No attack runs."""
+    from scoreguard.evaluation.outlook import outlook_of
     from scoreguard.files import refuse_existing, refuse_inputs
+    from scoreguard.report.text import outlook_summary
+    from scoreguard.report.wording import catches
 
     refuse_inputs(
         [out], [saved.path, scores, data, saved.model, saved.weights, saved.hardened_model]
@@ -101,3 +110,5 @@ def calibrate(
     renewed.save(out, overwrite=overwrite)
     count = len(renewed.calibration)
     say(f"Calibrated on {count} images for {100 * renewed.fpr:g}% false alarms: {out}")
+    point = outlook_of(renewed)
+    say(catches(point), *outlook_summary(point))

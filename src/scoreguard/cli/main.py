@@ -18,6 +18,7 @@ for command in (
     checking.check,
     measuring.attack,
     measuring.evaluate,
+    measuring.compare,
     fitting.calibrate,
     measuring.audit,
     deploying.export,

@@ -1,9 +1,10 @@
-"""Commands that put a classifier or a detector to the test: attack, evaluate, audit, reproduce."""
+"""Commands that measure: attack, evaluate, compare, audit and reproduce."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Exit, Option
 
 from scoreguard.cli import options as o
 from scoreguard.cli.output import print_summary, say
@@ -44,6 +45,13 @@ def evaluate(
     attacks: o.Attacks = None,
     adversarial: o.Adversarial = None,
     surrogate: o.Surrogates = None,
+    harmless: o.Harmless = None,
+    min_detection: Annotated[
+        float | None, Option(help="Exit with 1 if the worst attacker is caught less often.")
+    ] = None,
+    max_false_alarms: Annotated[
+        float | None, Option(help="Exit with 1 if a larger share of clean images is flagged.")
+    ] = None,
     limit: o.Limit = None,
     ray: o.Ray = None,
 ) -> None:
@@ -52,8 +60,31 @@ def evaluate(
 
     images, keywords = run.images, {"limit": limit, "ray": ray, **run.keywords}
     keywords["surrogates"] = saved.beside(surrogate)
+    keywords |= {"min_detection": min_detection, "max_false_alarms": max_false_alarms}
+    keywords["harmless"] = harmless
     metrics = evaluate(saved.guard(), images, attacks=attacks, adversarial=adversarial, **keywords)
     print_summary(metrics, run.out)
+    raise Exit(any(not floor["is_met"] for floor in metrics.get("floors", ())))
+
+
+def compare(
+    first: Annotated[
+        Path, Argument(help="The folder of a fit or an evaluation, or its metrics.json.")
+    ],
+    second: Annotated[Path, Argument(help="The run to judge against it.")],
+    format: Literal["table", "json", "markdown"] = "table",
+) -> None:
+    """Set two runs side by side. Exit status: 1 if the second is worse beyond chance."""
+    from scoreguard import compare
+    from scoreguard.evaluation.comparison import Comparison
+    from scoreguard.report.comparison import as_markdown, as_table
+
+    result = compare(first, second)
+    if format == "json":
+        print(json.dumps(result, indent=1))
+    else:
+        say(*(as_table if format == "table" else as_markdown)(from_json(result, Comparison)))
+    raise Exit(result["is_worse"])
 
 
 def audit(
@@ -71,7 +102,7 @@ def audit(
     """Measure what an attacker who knows about the detector gets past it."""
     from scoreguard import audit
     from scoreguard.evaluation.metrics import Audit
-    from scoreguard.report.wording import audit_summary
+    from scoreguard.report.text import audit_summary
 
     images, budgets = run.images, o.numbers(epsilons) or []
     keywords = {"harden": harden, "harden_steps": harden_steps, **run.keywords}

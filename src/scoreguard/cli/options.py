@@ -52,6 +52,7 @@ Surrogates = Annotated[
     list[str] | None,
     Option("--surrogate", help="A similar model to transfer attacks from. Repeat it for several."),
 ]
+Harmless = Annotated[str | None, Option(help="Your odd but honest images.")]
 Harden = Annotated[
     str | None, Option(help="Images to train a hardened copy on, such as the model's training set.")
 ]

@@ -18,7 +18,7 @@ def say(*lines: str) -> None:
 def print_summary(metrics: Any, out: Path) -> None:
     from scoreguard.evaluation.metrics import Metrics
     from scoreguard.records import from_json
-    from scoreguard.report.wording import summary
+    from scoreguard.report.text import summary
 
     say(*summary(from_json(metrics, Metrics)), f"Report: {out / 'report.html'}")
 
@@ -39,7 +39,7 @@ def verdict_writer(
     def row(record: Any) -> None:
         stream = "ALARM" if record.get("caller_alarm") else "repeat" if record.get("repeat") else ""
         if record["error"]:
-            say(f"{'ERROR':9}{stream:{width}}{'':56}{record['path']}: {record['error']}")
+            say(f"{'ERROR':9}{stream:{width}}{'':68}{record['path']}: {record['error']}")
             return
         label, recovered = (
             class_name(record[key]).split(",")[0][:17] for key in ("label", "recovered_label")
@@ -47,11 +47,12 @@ def verdict_writer(
         verdict = "FLAGGED" if record["flagged"] else "clean"
         say(
             f"{verdict:9}{stream:{width}}{record['p_value']:7.4f}{record['score']:9.3f}  "
-            f"{label:19}{recovered if record['flagged'] else '':19}{record['path']}"
+            f"{label:19}{recovered if record['flagged'] else '':19}"
+            f"{record['reason'] or '':12}{record['path']}"
         )
 
     first = f"{'verdict':9}{'monitor':{width}.{width}}"
-    say(f"{first}{'p-value':>7}{'score':>9}  {'label':19}{'recovered':19}path")
+    say(f"{first}{'p-value':>7}{'score':>9}  {'label':19}{'recovered':19}{'reason':12}path")
     return row
 
 

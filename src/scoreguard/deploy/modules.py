@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from scoreguard.detection.detector import Detector
-from scoreguard.detection.gates import Columns
+from scoreguard.detection.gates import COPY, SCORES, TEXTURE, Columns
+from scoreguard.detection.verdicts import ERROR
 from scoreguard.errors import InputError, ModelError
 from scoreguard.guard import Guard
 from scoreguard.hardening.copy import Copy
@@ -17,6 +18,9 @@ from scoreguard.models.runner import Runner
 from scoreguard.models.surrogate import Surrogate, framed
 from scoreguard.scores.kinds import as_output, to_logits
 from scoreguard.views import Observer
+
+REASONS = (None, ERROR, SCORES, TEXTURE, COPY)
+"""Tensors hold no words, so a reason is its place here."""
 
 
 class DetectorOutputs(NamedTuple):
@@ -41,8 +45,8 @@ class _Decision(nn.Module):
             lambda array: self.register_buffer(f"array{len(self._buffers)}", torch.tensor(array))
         )
 
-    def decide(self, outputs: Tensor, gates: Columns) -> tuple[DetectorOutputs, Tensor]:
-        """The verdicts, and the recovered labels."""
+    def decide(self, outputs: Tensor, gates: Columns) -> tuple[DetectorOutputs, Tensor, Tensor]:
+        """The verdicts, the recovered labels, and each reason's place in `REASONS`."""
         outputs = outputs[:, None] if outputs.ndim == 2 else outputs
         wanted = (self.detector.passes, self.detector.outputs)
         if outputs.shape[1:] != wanted:
@@ -57,11 +61,14 @@ class _Decision(nn.Module):
         single = detector.converted(Tensor.float)
         detector = replace(detector, features=single.features, recovery=single.recovery)
         gates = {name: scores.to(outputs.device) for name, scores in gates.items()}
-        score = detector.score(logits := to_logits(outputs, detector.provenance.output), gates)
-        p_value, flagged = detector.verdict(score)
-        labels = detector.recovered(logits, gates).where(flagged, logits[:, 0].argmax(dim=1))
+        logits = to_logits(outputs, detector.provenance.output)
+        scores = detector.by_gate(logits, gates, labels := logits[:, 0].argmax(dim=1))
+        p_value, flagged = detector.verdict(score := detector.combined(scores, labels))
+        labels = detector.recovered(logits, gates).where(flagged, labels)
+        codes = labels.new_tensor([REASONS.index(name) for name in detector.gates or [SCORES]])
+        reasons = codes[detector.loudest(scores)].masked_fill(score.isnan(), REASONS.index(ERROR))
         verdicts = DetectorOutputs(score.float(), p_value.float(), flagged)
-        return verdicts, labels.masked_fill(score.isnan(), -1)
+        return verdicts, labels.masked_fill(score.isnan(), -1), reasons * flagged
 
 
 class DetectorModule(_Decision):
@@ -142,14 +149,15 @@ class GuardModule(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> GuardOutputs:
-        return self.recovering(images)[0]
+        return self.explained(images)[0]
 
-    def recovering(self, images: Tensor) -> tuple[GuardOutputs, Tensor]:
-        """What a call gives, and each image's `recovered_label`.
+    def explained(self, images: Tensor) -> tuple[GuardOutputs, Tensor, Tensor]:
+        """What a call gives, each image's `recovered_label`, and its `reason` as a number.
 
-        >>> outputs, recovered = deploy.GuardModule(guard).recovering(torch.tensor(images[:3]))
-        >>> recovered.shape
-        torch.Size([3])
+        >>> module = deploy.GuardModule(guard)
+        >>> outputs, recovered, reason = module.explained(torch.tensor(images[:3]))
+        >>> (reason > 0).equal(outputs.flagged)
+        True
         """
         if images.shape[1:] != self.shape or not images.is_floating_point():
             raise InputError(
@@ -164,7 +172,6 @@ class GuardModule(nn.Module):
             outputs, gates = observer(self.classifier, images.float().where(in_range, 0))
             outputs = outputs.where(usable[:, None, None], torch.nan)
             logits = as_output(to_logits(outputs[:, 0], self.output), outputs.shape[2])
-            verdicts, recovered = self.decision.decide(outputs, gates)
-        return GuardOutputs(*(each.to(origin) for each in (logits, *verdicts))), recovered.to(
-            origin
-        )
+            verdicts, recovered, reasons = self.decision.decide(outputs, gates)
+        usual = GuardOutputs(*(each.to(origin) for each in (logits, *verdicts)))
+        return usual, recovered.to(origin), reasons.to(origin)

@@ -42,8 +42,7 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
     runtime = require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
     if isinstance(source, Guard):
-        models = filter(None, [source.classifier, source.hardened_model])
-        refuse_inputs([path], [file for model in models for file in model.files])
+        refuse_inputs([path], source.files_read)
         detector, examples = source.detector, _example_images(source)
         graph = _guard_graph(source, examples)
     elif source.passes > 1:
@@ -68,8 +67,8 @@ def export(source: Guard | Detector, path: PathLike, *, overwrite: bool = False)
 
 class _Exported(GuardModule):
     def forward(self, images: Tensor) -> Any:
-        outputs, recovered_label = self.recovering(images)
-        return *outputs, recovered_label
+        outputs, *others = self.explained(images)
+        return *outputs, *others
 
 
 def _guard_graph(guard: Guard, examples: NDArray[np.float32]) -> bytes:
@@ -90,7 +89,7 @@ def _guard_graph(guard: Guard, examples: NDArray[np.float32]) -> bytes:
         images = framed(torch.from_numpy(examples), runners[name].frame)
         holes[name] = Placeholder(name, network, runners[name].adapter.inputs(images), opset)
     module = _Exported(guard, **{k: runners[k].adapter.around(hole) for k, hole in holes.items()})
-    outputs = (*GuardOutputs._fields, "recovered_label")
+    outputs = (*GuardOutputs._fields, "recovered_label", "reason")
     return _convert(module.cpu(), examples, "images", outputs, opset, holes.values())
 
 

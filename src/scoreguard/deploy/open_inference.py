@@ -23,6 +23,7 @@ _OUTPUTS = {
     "p_value": "FP32",
     "flagged": "BOOL",
     "recovered_label": "INT64",
+    "reason": "BYTES",
     "repeat": "BOOL",
     "caller_alarm": "BOOL",
     "monitor_out": "BOOL",
@@ -119,13 +120,13 @@ def answer(inference: Inference, verdicts: Verdicts) -> tuple[bytes, dict[str, s
     """The response's body and headers."""
     outputs, raw = [], []
     for name, is_binary in inference.as_binary.items():
-        values = getattr(verdicts, name).astype(_TYPES[_OUTPUTS[name]])
-        output = {"name": name, "datatype": _OUTPUTS[name], "shape": values.shape}
+        values, kind = getattr(verdicts, name), _OUTPUTS[name]
+        output = {"name": name, "datatype": kind, "shape": values.shape}
         if is_binary:
-            raw.append(values.tobytes())
-            output["parameters"] = {"binary_data_size": values.nbytes}
-        else:  # JSON has no NaN.
-            output["data"] = [v if math.isfinite(v) else None for v in values.ravel().tolist()]
+            raw.append(_as_bytes(values, kind))
+            output["parameters"] = {"binary_data_size": len(raw[-1])}
+        else:
+            output["data"] = _as_list(values, kind)
         outputs.append(output)
     response = {"model_name": MODEL, "model_version": VERSION, "outputs": outputs}
     text = json.dumps(response | ({} if inference.id is None else {"id": inference.id})).encode()
@@ -133,6 +134,20 @@ def answer(inference: Inference, verdicts: Verdicts) -> tuple[bytes, dict[str, s
         return text, {"Content-Type": "application/json"}
     headers = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(text))}
     return b"".join([text, *raw]), headers
+
+
+def _as_list(values: NDArray[Any], kind: str) -> list[Any]:
+    if kind == "BYTES":
+        return [word or "" for word in values]
+    numbers = values.astype(_TYPES[kind]).ravel().tolist()
+    return [number if math.isfinite(number) else None for number in numbers]  # JSON has no NaN.
+
+
+def _as_bytes(values: NDArray[Any], kind: str) -> bytes:
+    if kind != "BYTES":
+        return values.astype(_TYPES[kind]).tobytes()
+    words = map(str.encode, _as_list(values, kind))
+    return b"".join(len(word).to_bytes(4, "little") + word for word in words)
 
 
 def _raw_request(body: bytes, shape: tuple[int, ...], names: list[str]) -> Inference:

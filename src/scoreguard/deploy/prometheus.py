@@ -24,6 +24,9 @@ class Meters:
         self._recent: deque[bool] = deque(maxlen=_RECENT_IMAGES)
         images = Counter("scoreguard_images", "Images checked", ["verdict"], registry=registry)
         self._images = {name: images.labels(name) for name in ("clean", "flagged", "error")}
+        self._reasons = Counter(
+            "scoreguard_flags", "Flagged images, by reason", ["reason"], registry=registry
+        )
         self._requests = Counter(
             "scoreguard_requests", "POST requests answered", ["status"], registry=registry
         )
@@ -53,6 +56,8 @@ class Meters:
     def judged(self, verdicts: Verdicts) -> None:
         for field, counter in self._watched.items():
             counter.inc(int(getattr(verdicts, field).sum()))
+        for reason in verdicts.reason[verdicts.flagged]:
+            self._reasons.labels(reason).inc()
         for flagged, error in zip(verdicts.flagged.tolist(), verdicts.error, strict=True):
             self._images["error" if error else "flagged" if flagged else "clean"].inc()
             if not error:

@@ -8,6 +8,8 @@ from array_api_compat import array_namespace, device
 from scoreguard.errors import InputError
 from scoreguard.scores.kinds import Array
 
+HARMLESS_ALLOWANCE = 1.4
+
 
 def p_values(scores: Array, calibration: Array) -> Array:
     """(1 + calibration scores at least as large) / (1 + their number); `calibration` is sorted.
@@ -28,6 +30,15 @@ def is_flagged(p_value: Array, fpr: float) -> Array:
     # As an array, since an exported graph would round a bare number to float32.
     limit = array_namespace(p_value).asarray(fpr, dtype=p_value.dtype, device=device(p_value))
     return ~(p_value > limit)
+
+
+def raised_for(harmless: Array, calibration: Array) -> Array:
+    """Both are sorted. At every rate, the result also holds the false alarms on `harmless` to
+    `HARMLESS_ALLOWANCE` times that rate or, where they are too few to tell, flags none of them."""
+    shares = np.arange(len(calibration), 0, -1) / (len(calibration) + 1)
+    ranks = np.maximum(HARMLESS_ALLOWANCE * shares * (len(harmless) + 1), 1).astype(np.int64)
+    descending = np.r_[harmless[::-1], -np.inf]
+    return np.maximum(calibration, descending[np.minimum(ranks - 1, len(harmless))])
 
 
 def clean_images_needed(fpr: float) -> int:

@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from scoreguard.detection import svm
+from scoreguard.detection.calibration import HARMLESS_ALLOWANCE
 from scoreguard.detection.svm import LANDMARKS, SVM, Floats, Nystroem, Rows, Tuning, fit_fixed, gram
 
 MAX_ROWS = 150_000
 """The SVM is fitted on a sample of this many rows at most; more add time and nothing else."""
 _COARSE_ROWS = 2000
 _FINE_ROWS = 20_000
-_FOLDS = 3
+_FOLDS, _USUAL_RATE, _FEWEST_ALARMS = 3, 0.05, 5
 _COSTS = (0.1, 1.0, 10.0, 100.0)
 _WIDTHS = (0.05, 0.2, 0.8, 3.2, 12.8)
 """Gamma, in units of one over the features' total variance."""
@@ -36,18 +37,22 @@ def accuracy(rows: Rows, decisions: Floats) -> float:
     return float(np.average(np.tanh(8 * signs * decisions), weights=rows.weights))
 
 
-def low_alarm_recall(rows: Rows, decisions: Floats) -> float:
-    """The detection rate, averaged over false-alarm rates from 2% to 10%.
+def low_alarm_recall(rows: Rows, decisions: Floats, fpr: float = _USUAL_RATE) -> float:
+    """The detection rate, averaged over false-alarm rates from 0.4 to 2 times `fpr`, or as near to
+    that as the clean rows can tell.
 
-    Each threshold also keeps false alarms on harmlessly changed images within 1.4 times that rate,
-    so nothing is gained by mistaking noise for an attack.
+    Each threshold also keeps false alarms on harmlessly changed images within their allowance, so
+    nothing is gained by mistaking noise for an attack.
     """
-    alarms = np.linspace(0.02, 0.1, 9)
     honest, attacked = ~rows.adversarial, rows.adversarial
-    thresholds = [
-        np.quantile(decisions[honest & (rows.changed == kind)], 1 - alarms * (1.4 if kind else 1))
-        for kind in np.unique(rows.changed[honest])
-    ]
+
+    def threshold(kind: int) -> Floats:
+        values = decisions[honest & (rows.changed == kind)]
+        rate = min(max(fpr, _FEWEST_ALARMS / len(values)), _USUAL_RATE)
+        rate *= HARMLESS_ALLOWANCE if kind else 1
+        return np.quantile(values, 1 - rate * np.linspace(0.4, 2, 9))
+
+    thresholds = list(map(threshold, np.unique(rows.changed[honest])))
     caught = decisions[attacked, None] > np.max(thresholds, axis=0)
     return float(np.average(caught.mean(axis=1), weights=rows.weights[attacked]))
 

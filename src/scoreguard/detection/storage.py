@@ -27,6 +27,7 @@ class Header(Struct, frozen=True):
     classes: int
     passes: int
     info: Provenance
+    attacked: list[str] = []
 
 
 def write(path: PathLike, header: Header, arrays: Arrays, *, private: bool) -> None:

@@ -37,6 +37,7 @@ class Tuning:
     seed: int = 0
     C: float | None = None
     gamma: float | None = None
+    fpr: float = 0.05
     for_accuracy: bool = False
     """Aim at accuracy, as the paper measures it, and not at few false alarms."""
     keeps_gates: bool = False

@@ -10,11 +10,12 @@ from scoreguard.detection import search
 from scoreguard.detection.svm import Floats, Rows
 from scoreguard.errors import InputError
 from scoreguard.scores.sides import sides_of
-from scoreguard.scores.table import CLEAN, HARMLESS, ScoreTable
+from scoreguard.scores.table import CLEAN, HARMLESS, OWN_HARMLESS, ScoreTable
 
 # Noise is what looks most like an attack, so it counts most.
 _HONEST_WEIGHTS = {
     CLEAN: 1.0,
+    OWN_HARMLESS: 1.0,
     f"{HARMLESS}noise": 1.0,
     f"{HARMLESS}strong-noise": 0.7,
     f"{HARMLESS}jpeg": 0.5,

@@ -42,7 +42,7 @@ def validated_gates(
 
     def quality(gates: Mapping[str, Gate]) -> float:
         real, transferred = (
-            low_alarm_recall(rows, joined(gates, {**scores, SCORES: each}))
+            low_alarm_recall(rows, joined(gates, {**scores, SCORES: each}), tuning.fpr)
             for each in (own, unmoved)
         )
         return real + _TRANSFER_WEIGHT * transferred

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from scoreguard.records import Scalars
 
+ERROR = "error"
 _UNKNOWN = dict.fromkeys(("label", "score", "p_value", "recovered_label"))
 
 
@@ -23,6 +24,7 @@ class Verdict:
     error: str | None
     logits: NDArray[np.floating[Any]]
     recovered_label: int
+    reason: str | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Verdicts:
     """The classifier's scores for the image itself, so that it need not run a second time."""
     recovered_label: NDArray[np.int64]
     """The best guess at the true class. It is `label` unless the image is flagged."""
+    reason: NDArray[np.object_]
+    """None unless it is flagged. Then a word for the gate or the reading that flagged it."""
 
     fields: ClassVar[tuple[str, ...]] = (
         "label",
@@ -55,6 +59,7 @@ class Verdicts:
         "flagged",
         "error",
         "recovered_label",
+        "reason",
     )
     """Those of `records`."""
     single: ClassVar[type[Verdict]] = Verdict
@@ -85,7 +90,7 @@ class Verdicts:
         """Plain values for JSON or CSV, with None for what an error left unknown.
 
         >>> list(guard.check(images[:1]).records()[0])
-        ['label', 'score', 'p_value', 'flagged', 'error', 'recovered_label']
+        ['label', 'score', 'p_value', 'flagged', 'error', 'recovered_label', 'reason']
         """
         columns = (vars(self)[name].tolist() for name in self.fields)
         records = [dict(zip(self.fields, row, strict=True)) for row in zip(*columns, strict=True)]

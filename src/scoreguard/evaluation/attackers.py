@@ -1,7 +1,7 @@
 """Rates by attacker: who would make an attack, given what they hold."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from scoreguard.detection.detector import Detector
 from scoreguard.detection.gates import Columns
 from scoreguard.evaluation.metrics import Attacker
 from scoreguard.evaluation.rates import Rate, mean_rate
+from scoreguard.scores.provenance import Provenance
 from scoreguard.scores.sides import sides_of
 from scoreguard.scores.table import ScoreTable
 
@@ -23,6 +24,18 @@ _ATTACKS = {
     "patch": ("patch",),
 }
 _OTHER = "other"
+
+
+def attackers_of(names: Iterable[str], provenance: Provenance) -> dict[str, list[str]]:
+    attacks = defaultdict(list)
+    for name in names:
+        kind = provenance.attacks.get(name, {}).get("attack")
+        attacks[next((who for who, own in _ATTACKS.items() if kind in own), _OTHER)].append(name)
+    return attacks
+
+
+def worst_first(rates: dict[str, Rate]) -> dict[str, Rate]:
+    return dict(sorted(rates.items(), key=lambda each: (each[1].rate is None, each[1].rate)))
 
 
 def mean_over(
@@ -51,10 +64,7 @@ def by_attacker(
     detector: Detector,
 ) -> dict[str, Attacker]:
     """The attacker who is caught least often comes first. `test` holds failed attempts too."""
-    attacks = defaultdict(list)
-    for name in test.attacks():
-        kind = test.provenance.attacks.get(name, {}).get("attack")
-        attacks[next((who for who, own in _ATTACKS.items() if kind in own), _OTHER)].append(name)
+    attacks = attackers_of(test.attacks(), test.provenance)
     flagged = detector.verdict(scores)[1]
     mean = partial(mean_over, test.source, sides_of(test).values())
     stricter = [flagged_at(detector, scores, fpr) for fpr in (0.01, 0.001)]
@@ -73,5 +83,5 @@ def by_attacker(
         return Attacker(mean(flagged, *fooled), percent, permille, through, names, each, recovered)
 
     found = {who: measured(names) for who, names in attacks.items()}
-    rates = {who: each.detection_rate.rate for who, each in found.items()}
-    return dict(sorted(found.items(), key=lambda each: (rates[each[0]] is None, rates[each[0]])))
+    order = worst_first({who: each.detection_rate for who, each in found.items()})
+    return {who: found[who] for who in order}

@@ -181,7 +181,7 @@ class Campaign:
 def short_audit(checker: Checker, scored: Scored, show: bool) -> Audit | None:
     """The audit in every fit's report, sized to take about a tenth of the fit's time."""
     table, survey, rare = scored.table, scored.survey, scored.table.provenance.rare or ()
-    victims = survey.balanced((scored.parts == TEST) & survey.correct, rare, 0)
+    victims = survey.balanced((scored.parts == TEST) & survey.correct & survey.is_target, rare, 0)
     if not (len(victims) and checker.has_gradients):
         return None
     rows = table[table.is_clean & (table.part == TEST)]

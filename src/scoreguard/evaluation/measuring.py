@@ -9,15 +9,16 @@ from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
 from scoreguard.detection.detector import Detector
-from scoreguard.detection.gates import SCORES, joined
+from scoreguard.detection.gates import SCORES
 from scoreguard.detection.methods import BASELINES, Method
 from scoreguard.detection.svm import Tuning
 from scoreguard.evaluation import metrics as m
 from scoreguard.evaluation.attackers import by_attacker, flagged_at, mean_over
+from scoreguard.evaluation.outlook import operating_points
 from scoreguard.evaluation.rates import auroc, rate
 from scoreguard.scores.kinds import Array
 from scoreguard.scores.sides import RARE, sides_of, with_rare_classes
-from scoreguard.scores.table import CALIBRATION, FIT, HARMLESS, OWN, TEST, ScoreTable
+from scoreguard.scores.table import CALIBRATION, FIT, HARMLESS, OWN, OWN_HARMLESS, TEST, ScoreTable
 from scoreguard.terminal import notify
 
 _UNUSED = "The {} gate was not seen to help on the validation images, and was left out."
@@ -44,6 +45,15 @@ def fit_beside_baselines(
     return chosen, replace(measure(table, chosen, list(detectors.values())), notices=notices)
 
 
+def without_harmless(
+    table: ScoreTable, networks: Mapping[str, Mapping[str, Array]], like: Detector, seed: int
+) -> m.MethodMetrics:
+    """Of a detector that is only measured on the user's harmless images."""
+    others = table[table.attack != OWN_HARMLESS]
+    plain = Detector.from_table(others, like.method, like.fpr, Tuning(seed), networks)
+    return measure(table, plain).own
+
+
 def measure(table: ScoreTable, chosen: Detector, compared: Sequence[Detector] = ()) -> m.Metrics:
     table, attacks = with_rare_classes(table), table.attacks()
     # A rare class has few images, so those that calibrate are attacked too.
@@ -63,6 +73,9 @@ def measure(table: ScoreTable, chosen: Detector, compared: Sequence[Detector] = 
         attacks={name: _attack(table, name) for name in attacks},
         methods={d.method: _method(test, d, attacks) for d in compared or [chosen]},
         notices=[],
+        classes=chosen.classes,
+        protected=list(map(chosen.provenance.class_name, chosen.provenance.protected)),
+        operating_points=operating_points(test, chosen),
         rare_classes=list(map(chosen.provenance.class_name, table.provenance.rare or ())),
     )
 
@@ -75,21 +88,28 @@ def _attack(table: ScoreTable, name: str) -> m.AttackFacts:
     rows, provenance = table.attack == name, table.provenance
     success = rate(table.success[rows & ((table.label >= 0) | (name != OWN))])
     settings, rare = provenance.attacks.get(name), provenance.rare_attacks.get(name)
-    return m.AttackFacts(settings, success, median(table.l2), median(table.linf), rare)
+    return m.AttackFacts(
+        settings, success, median(table.l2), median(table.linf), rare, name in provenance.fixed
+    )
 
 
 def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.MethodMetrics:
     # A row that cannot be judged is flagged, as it is in `check`.
     gates = detector.gate_scores(tried.logits, tried.gates)
-    every = np.nan_to_num(joined(detector.gates, gates), nan=detector.calibration[-1] + 1)
+    every = np.nan_to_num(
+        detector.combined(gates, tried.predicted), nan=detector.calibration[-1] + 1
+    )
     test, scores = tried[tried.success], every[tried.success]
     (_, flagged), clean, attacked = detector.verdict(scores), test.is_clean, test.is_attacked
     rows, sides = {name: test.attack == name for name in attacks}, sides_of(test)
     strictly = flagged_at(detector, scores, 0.01)
     thresholds = np.quantile(scores[clean], 1 - _ROC_ALARMS) if clean.any() else np.zeros(0)
-    predicted, edges = test.logits[:, 0].argmax(axis=1), np.histogram_bin_edges(scores, 40)
+    predicted, edges = test.predicted, np.histogram_bin_edges(scores, 40)
     is_suspect = detector.verdict(every)[1] & tried.is_finite & (tried.label >= 0)
     is_recovered = detector.likeliest(tried.logits, tried.gates, is_suspect) == tried.label
+    is_wrong = (predicted != test.label) & (test.label >= 0)
+    # Where the model's own predictions stood in for labels, it makes no mistakes.
+    can_err = clean & (test.label >= 0) & (clean & is_wrong).any()
     caught = partial(mean_over, test.source, sides.values())
 
     def by_attack(r: NDArray[np.bool_]) -> m.Caught:
@@ -110,7 +130,7 @@ def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.Meth
         detection_rate=caught(flagged, *rows.values()),
         false_alarm_rate=rate(flagged[clean]),
         false_alarms_after={
-            name.removeprefix(HARMLESS): rate(flagged[test.attack == name])
+            name.removeprefix(HARMLESS): rate(flagged[(test.attack == name) & ~is_wrong])
             for name in np.unique(test.attack[~clean & ~attacked]).tolist()
         },
         false_alarms_by_class=list(map(by_class, np.unique(predicted[clean]).tolist())),
@@ -126,6 +146,8 @@ def _method(tried: ScoreTable, detector: Detector, attacks: list[str]) -> m.Meth
         recovered_false_alarms=rate(
             is_recovered[tried.success][clean & flagged & (test.label >= 0)]
         ),
+        mistaken_false_alarms=rate(is_wrong[can_err & flagged]),
+        false_alarms_on_mistakes=rate(flagged[clean & is_wrong]),
     )
 
 

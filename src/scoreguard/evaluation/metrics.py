@@ -25,6 +25,8 @@ class AttackFacts(Struct, frozen=True):
     median_l2: float | None
     median_linf: float | None
     rare_settings: Scalars | None = None
+    is_fixed: bool = False
+    """Whether its settings were given, and not tuned to the model."""
 
 
 class Caught(Struct, frozen=True):
@@ -73,6 +75,28 @@ class MethodMetrics(Struct, frozen=True):
     attackers: dict[str, Attacker] = {}
     recovered_false_alarms: Rate = Rate()
     """The share of flagged clean images whose `recovered_label` is the true class."""
+    mistaken_false_alarms: Rate = Rate()
+    """The share of flagged clean images that the model gets wrong by itself."""
+    false_alarms_on_mistakes: Rate = Rate()
+
+
+class Outlook(Struct, frozen=True):
+    """What one threshold catches. Both lists begin with what is caught least often."""
+
+    fpr: float
+    more_images: int
+    """How many more clean images calibration would need for this rate. If any, nothing is known."""
+    attackers: dict[str, Rate] = {}
+    attacks: dict[str, Rate] = {}
+    false_alarm_rate: Rate = Rate()
+
+
+class Floor(Struct, frozen=True):
+    name: str
+    limit: float
+    subject: str
+    measured: Rate
+    is_met: bool
 
 
 class ModelFacts(Struct, frozen=True):
@@ -115,7 +139,13 @@ class Metrics(Struct, frozen=True, omit_defaults=True):
     methods: dict[str, MethodMetrics]
     notices: list[str]
     gates: list[str] = []
+    classes: int | None = None
     rare_classes: list[str] = []
+    protected: list[str] = []
+    operating_points: list[Outlook] = []
+    floors: list[Floor] = []
+    without_harmless: MethodMetrics | None = None
+    """Of the same fit, had it not been given the user's harmless images."""
     model: ModelFacts | None = None
     audit: Audit | None = None
 

@@ -22,9 +22,17 @@ def rate(hits: NDArray[np.bool_]) -> Rate:
     return _wilson(float(hits.mean()), len(hits), len(hits)) if len(hits) else Rate()
 
 
-def _wilson(share: float, trials: float, count: int) -> Rate:
-    centre = (share * trials + _Z**2 / 2) / (trials + _Z**2)
-    half = _Z * math.sqrt(trials * share * (1 - share) + _Z**2 / 4) / (trials + _Z**2)
+def widened(given: Rate, z: float, other_trials: float) -> Rate:
+    """With an interval of `z` deviations, which also allows for a second sample of this size."""
+    assert given.rate is not None and given.low is not None and given.high is not None
+    end = given.low if given.rate > 0.5 else given.high
+    trials = _Z**2 * end * (1 - end) / (given.rate - end) ** 2
+    return _wilson(given.rate, 1 / (1 / trials + 1 / other_trials), given.count, z)
+
+
+def _wilson(share: float, trials: float, count: int, z: float = _Z) -> Rate:
+    centre = (share * trials + z**2 / 2) / (trials + z**2)
+    half = z * math.sqrt(trials * share * (1 - share) + z**2 / 4) / (trials + z**2)
     return Rate(share, min(max(centre - half, 0), share), max(min(centre + half, 1), share), count)
 
 

@@ -6,35 +6,46 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from scoreguard.attacks.registry import Recipe
 from scoreguard.attacks.sample import Sample
 from scoreguard.detection.gates import validates
-from scoreguard.generation.own_attacks import OwnAttacks
+from scoreguard.generation.own_images import OwnImages
 from scoreguard.generation.shards import Shard
 from scoreguard.generation.survey import Survey
 from scoreguard.images import harmless
-from scoreguard.scores.sides import RARE
-from scoreguard.scores.table import CALIBRATION, CLEAN, FIT, HARMLESS, OWN, TEST
+from scoreguard.scores.sides import RARE, rare_classes
+from scoreguard.scores.table import CALIBRATION, CLEAN, FIT, HARMLESS, OWN, OWN_HARMLESS, TEST
 from scoreguard.texture.training import MOST_PIXELS
 
 Mask = NDArray[np.bool_]
 _FEWEST_PER_PART = 40
 """Every attack gets this many images of a part, if it has them, whatever its share."""
-_MOST_COPIES = 8
+_MOST_COPIES, _MOST_CHANGED = 8, 400
 
 
 @dataclass(frozen=True)
 class Assignment:
     survey: Survey
     parts: NDArray[np.str_]
-    own: OwnAttacks | None
+    own: Sequence[OwnImages]
     rare: Sequence[int]
     seed: int
     as_in_paper: bool
     harmless_shares: Mapping[str, float]
     """The share of the fitting images that get each harmless change."""
+
+    @property
+    def scarce(self) -> Sequence[int]:
+        """The classes whose images count for more than their number."""
+        return self.rare or self.survey.protected
+
+    @property
+    def is_lopsided(self) -> bool:
+        survey = self.survey
+        return bool(self.rare or set(survey.protected) & set(rare_classes(survey.labels)))
 
     def sample(self, part: str, count: int, side: str | None) -> Sample:
         """Up to `count` correctly classified images of one part, from `side` if it has any."""
@@ -44,21 +55,27 @@ class Assignment:
             np.sort(np.random.default_rng(self.seed).permutation(rows)[:count])
         )
 
-    def gate_training(self) -> Sample:
-        """The fitting images that may train a gate's network, with rare ones among them."""
+    def gate_training(self, *, with_harmless: bool) -> Sample:
+        """The fitting images that may train a gate's network, with scarce ones among them."""
         survey = self.survey
         usable = (self.parts == FIT) & ~validates(survey.rows)
         most = max(MOST_PIXELS // math.prod(survey.runner.frame.size), 64)
-        return survey.sample(np.sort(survey.balanced(usable, self.rare, self.seed)[:most]))
+        samples = [survey.sample(np.sort(survey.balanced(usable, self.scarce, self.seed)[:most]))]
+        for own in (each for each in self.own if with_harmless and each.name == OWN_HARMLESS):
+            rows = np.flatnonzero((own.parts == FIT) & ~validates(own.sources))
+            rows = np.random.default_rng(self.seed).permutation(rows)[: most // 2]
+            samples += [own.survey.sample(np.sort(rows))] if len(rows) else []
+        fields = ((each.images, each.labels, each.logits) for each in samples)
+        return Sample(survey.runner, *map(torch.cat, zip(*fields, strict=True)))
 
     def trial(self, most: int) -> NDArray[np.int64]:
         """The fitting images on which views are chosen."""
         rng, fitting = np.random.default_rng(self.seed), self.parts == FIT
         trial = rng.permutation(self.survey.rows[fitting])[:most]
-        if self.rare:
-            rare = self.survey.rows[fitting & self._on(RARE)]
-            trial = np.union1d(trial, rng.permutation(rare)[: most // 2])
-        if own := self.own:  # These may be few, and need not come from the clean images.
+        if self.scarce:
+            scarce = self.survey.rows[fitting & np.isin(self.survey.labels, self.scarce)]
+            trial = np.union1d(trial, rng.permutation(scarce)[: most // 2])
+        for own in self.own:  # These may be few, and need not come from the clean images.
             trial = np.union1d(trial, rng.permutation(own.sources[own.parts == FIT])[:most])
         return trial
 
@@ -71,16 +88,18 @@ class Assignment:
         whole = [(plain, everyone)]
         for kind in () if self.as_in_paper else harmless.KINDS:
             share = self.harmless_shares.get(kind)
-            shares = {FIT: share, TEST: 1.0} if share else {TEST: 1.0}
+            shares = {FIT: share} if share else {}
+            shares[TEST] = _MOST_CHANGED / max((self.parts == TEST).sum(), 1)
             whole.append((replace(plain, name=HARMLESS + kind), self._draw(kind, everyone, shares)))
         for recipe in recipes:
             attacked = replace(plain, name=recipe.name, attack=recipe.attack)
             whole += [
                 (replace(attacked, copy=n), rows) for n, rows in enumerate(self._victims(recipe))
             ]
-        if own := self.own:
-            shard = Shard(OWN, None, own.survey.rows, own.sources, own.labels, own.parts, self.seed)
-            whole.append((shard, np.isin(own.parts, (FIT, TEST))))
+        for own in self.own:
+            columns = own.survey.rows, own.sources, own.labels, own.parts
+            chosen = (own.parts != CALIBRATION) | (own.name != OWN)
+            whole.append((Shard(own.name, None, *columns, self.seed), chosen))
         # The size depends on the images alone, so that a run can resume on another device.
         size = min(max(2**19 // math.prod(survey.runner.frame.size), 32), 512)
         for shard, chosen in whole:
@@ -90,16 +109,17 @@ class Assignment:
 
     def _on(self, side: str | None) -> Mask:
         is_rare = np.isin(self.survey.labels, self.rare)
-        return np.ones_like(is_rare) if side is None else is_rare == (side == RARE)
+        return self.survey.is_target if side is None else is_rare == (side == RARE)
 
     def _victims(self, recipe: Recipe) -> list[Mask]:
-        """Whom it attacks. Rare images come again in copies, to match the number of the others."""
+        """Whom it attacks. Scarce images come again in copies, to match the others in number."""
         eligible = self.survey.correct | self.as_in_paper
         own_side = eligible & self._on(recipe.side)
         parts = (FIT, TEST) if recipe.is_fitted else (TEST,)
-        if recipe.side != RARE:
+        if recipe.side != RARE and not self.survey.protected:
             return [self._draw(recipe.name, own_side, dict.fromkeys(parts, recipe.share))]
-        wanted = recipe.share * int((eligible & ~own_side).sum()) / 2 / max(int(own_side.sum()), 1)
+        own, others = int(own_side.sum()), int((eligible & ~own_side).sum())
+        wanted = recipe.share * max(others / 2 / max(own, 1), bool(self.survey.protected))
         copies = min(max(math.ceil(wanted), 1), _MOST_COPIES)
         # An attack on a calibration image moves no threshold, and makes the measurement steadier.
         shares = dict.fromkeys((*parts, CALIBRATION), wanted / copies)

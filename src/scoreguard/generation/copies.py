@@ -54,7 +54,7 @@ def hardened(
     wanted: Hardening | Classifier, assignment: Assignment, folder: RunFolder, show: bool
 ) -> Hardened:
     survey, seed, runner = assignment.survey, assignment.seed, assignment.survey.runner
-    rows = survey.balanced(assignment.parts == FIT, assignment.rare, seed)[:_PROBES]
+    rows = survey.balanced(assignment.parts == FIT, assignment.scarce, seed)[:_PROBES]
     probe = survey.sample(np.sort(rows))
     if isinstance(wanted, Classifier):
         return Hardened(Copy.given(wanted, probe).stored(runner, with_weights=False), wanted)
@@ -64,7 +64,8 @@ def hardened(
             "the model gives no gradients, so no copy of it can be hardened; "
             "fit with a robust model of your own (--hardened-model)"
         )
-    taken = survey.digests if wanted.is_watched else survey.digests[:0]
+    taken = np.concatenate([survey.digests, *(own.survey.digests for own in assignment.own)])
+    taken = taken if wanted.is_watched else taken[:0]
     with pooled(images, runner, taken, folder.scratch, show) as pool:
         for notice in pool.notices:
             notify(notice)

@@ -16,6 +16,9 @@ from scoreguard.models.trainer import Weights
 from scoreguard.texture.network import TextureNetwork
 from scoreguard.views.observer import Network
 
+PLAIN_TEXTURE = "plain-texture"
+"""One that was not shown the user's harmless images. It only serves to tell what they cost."""
+
 
 @dataclass(frozen=True)
 class Networks:
@@ -33,6 +36,7 @@ class Networks:
             TEXTURE: lambda w: TextureNetwork.of(w, runner.frame.channels, runner.device),
             COPY: lambda w: Copy.restored(w, runner, self.hardened_model),
         }
+        builders[PLAIN_TEXTURE] = builders[TEXTURE]
         try:
             return {name: builders[name](weights) for name, weights in self.weights.items()}
         except (KeyError, RuntimeError) as error:

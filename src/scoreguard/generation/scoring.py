@@ -1,7 +1,7 @@
 """Making a score table: tune the attacks, choose the views, and run the shards that are missing."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -18,8 +18,8 @@ from scoreguard.detection.gates import COPY, TEXTURE
 from scoreguard.detection.methods import Method
 from scoreguard.generation.assignment import Assignment
 from scoreguard.generation.copies import Hardened, hardened
-from scoreguard.generation.networks import Networks
-from scoreguard.generation.own_attacks import read_own_attacks
+from scoreguard.generation.networks import PLAIN_TEXTURE, Networks
+from scoreguard.generation.own_images import read_harmless, read_own_attacks
 from scoreguard.generation.ray_workers import ray_workers
 from scoreguard.generation.run_folder import RunFolder
 from scoreguard.generation.settings import Settings
@@ -30,9 +30,10 @@ from scoreguard.models.classifier import Classifier
 from scoreguard.models.identity import describe_model
 from scoreguard.models.trainer import Weights
 from scoreguard.scores.kinds import LOGITS, usual_looks
+from scoreguard.scores.protection import contested, outward
 from scoreguard.scores.provenance import Provenance
 from scoreguard.scores.sides import COMMON, RARE, rare_classes
-from scoreguard.scores.table import CALIBRATION, FIT, OWN, TEST, ScoreTable
+from scoreguard.scores.table import CALIBRATION, FIT, TEST, ScoreTable
 from scoreguard.terminal import notify, progress
 from scoreguard.texture import training
 from scoreguard.views import View
@@ -61,6 +62,12 @@ class Plan:
     trains_texture: bool = False
     copy: Hardening | Classifier | None = None
     """How to train a hardened copy, or the robust model that stands in for one."""
+    harmless: Any = None
+    fpr: float = 0.05
+
+    @property
+    def is_low_rate(self) -> bool:
+        return self.fpr <= training.LOW_RATE
 
     @property
     def harmless_shares(self) -> dict[str, float]:
@@ -79,6 +86,8 @@ class Scored:
     views: Sequence[View]
     networks: Networks
     notices: list[str]
+    plain: tuple[ScoreTable, Mapping[str, Weights]]
+    """The table and the networks as they would be without the user's harmless images."""
 
 
 def generate(
@@ -87,13 +96,13 @@ def generate(
     """Score the surveyed images, clean and attacked. What `folder` holds already is kept."""
     models = [survey.classifier, *surrogates_of(r.attack for r in plan.attacks.recipes)]
     inputs = filter(None, [*models, survey.images, plan.copy, plan.networks.hardened_model])
-    folder.spare([*(file for each in inputs for file in each.files), plan.adversarial])
-    own = (
-        None
-        if plan.adversarial is None
-        else read_own_attacks(plan.adversarial, survey, parts, settings)
+    folder.spare(
+        [*(file for each in inputs for file in each.files), plan.adversarial, plan.harmless]
     )
-    notices = [*survey.notices, *(own.notices if own else ())]
+    survey.require_targets()
+    readers = (read_own_attacks, plan.adversarial), (read_harmless, plan.harmless)
+    own = [read(given, survey, parts, settings) for read, given in readers if given is not None]
+    notices = [*survey.notices, *(notice for each in own for notice in each.notices)]
     teacher = None
     if plan.trains_texture and not survey.runner.has_gradients and len(models) > 1:
         plan, teacher = _not_measuring(plan, models[1]), models[1]
@@ -101,6 +110,7 @@ def generate(
     for notice in notices[len(survey.notices) :]:
         notify(notice)
     rare = rare_classes(survey.labels) if plan.rare is None else plan.rare
+    rare = [] if survey.protected else rare
     assignment = Assignment(
         survey, parts, own, rare, settings.seed, plan.as_in_paper, plan.harmless_shares
     )
@@ -115,13 +125,30 @@ def generate(
         copy = hardened(plan.copy, assignment, folder, settings.progress) if plan.copy else None
         recipes, weights = work.recipes(), dict(plan.networks.weights)
         if plan.trains_texture:
-            weights[TEXTURE] = work.texture(teacher)
+            shown = (PLAIN_TEXTURE, TEXTURE) if plan.harmless is not None else (TEXTURE,)
+            weights |= {name: work.texture(name, teacher) for name in shown}
         if copy:
             weights[COPY], notices = copy.weights, notices + copy.notices
         networks = Networks(weights, copy.model if copy else plan.networks.hardened_model)
         table, views = replace(work, plan=replace(plan, networks=networks)).table(recipes)
-    table = replace(table, provenance=_provenance(table, assignment, recipes, views, copy))
-    return Scored(table, survey, parts, recipes, views, networks, notices)
+    provenance = _provenance(table, assignment, plan, recipes, views, copy)
+    table = outward(replace(table, provenance=provenance))
+    (table, weights), plain = [_with_texture(table, weights, k) for k in (TEXTURE, PLAIN_TEXTURE)]
+    networks = Networks(weights, networks.hardened_model)
+    return Scored(table, survey, parts, recipes, views, networks, notices, plain)
+
+
+def _with_texture(
+    table: ScoreTable, weights: Mapping[str, Weights], chosen: str
+) -> tuple[ScoreTable, dict[str, Weights]]:
+    """Where there are two texture networks, the `chosen` one alone."""
+
+    def kept[Value](named: Mapping[str, Value]) -> dict[str, Value]:
+        others = {name: each for name, each in named.items() if name != PLAIN_TEXTURE}
+        return others | ({TEXTURE: named[chosen]} if chosen in named else {})
+
+    provenance = structs.replace(table.provenance, gates=kept(table.provenance.gates))
+    return replace(table, gates=kept(table.gates), provenance=provenance), kept(weights)
 
 
 def _not_measuring(plan: Plan, surrogate: Classifier) -> Plan:
@@ -133,11 +160,15 @@ def _not_measuring(plan: Plan, surrogate: Classifier) -> Plan:
 def _provenance(
     table: ScoreTable,
     assignment: Assignment,
+    plan: Plan,
     recipes: Sequence[Recipe],
     views: Sequence[View],
     copy: Hardened | None,
 ) -> Provenance:
     survey, parts, runner = assignment.survey, assignment.parts, assignment.survey.runner
+    seen = {part: survey.digests[parts == part] for part in (FIT, CALIBRATION)}
+    # As fitting images, since `calibrate` does not replace them.
+    seen[FIT] = np.concatenate([seen[FIT], *(o.digests(FIT, CALIBRATION) for o in assignment.own)])
     return Provenance(
         output=runner.output,
         outputs=runner.outputs,
@@ -147,10 +178,12 @@ def _provenance(
         own_views={view.name: view.fingerprint(runner.frame.shape) for view in views if view.own},
         gates=table.provenance.gates,
         attacks={r.name: r.attack.settings() for r in recipes if r.side != RARE},
+        fixed=[r.name for r in plan.attacks.recipes if r.success is None],
+        protected=list(survey.protected),
         rare=list(assignment.rare),
         rare_attacks={r.name: r.attack.settings() for r in recipes if r.side == RARE},
         model=describe_model(survey.classifier, runner),
-        seen={part: survey.digests[parts == part].tobytes().hex() for part in (FIT, CALIBRATION)}
+        seen={part: digests.tobytes().hex() for part, digests in seen.items()}
         | ({COPY: copy.seen} if copy else {}),
     )
 
@@ -167,7 +200,7 @@ class _Work:
         """Tie the run folder to everything that its shards depend on."""
         survey, own, views = self.assignment.survey, self.assignment.own, self.plan.views
         data: list[NDArray[Any]] = [survey.rows, survey.digests, survey.thumbnails, survey.labels]
-        data += [own.survey.digests, own.success] if own else []
+        data += [column for each in own for column in (each.survey.digests, each.success)]
         model, shape = describe_model(survey.classifier, survey.runner), survey.runner.frame.shape
         recipes = [
             (r.name, r.share, r.success, r.attack.identity()) for r in self.plan.attacks.recipes
@@ -181,8 +214,10 @@ class _Work:
             "split": hashlib.sha256(self.assignment.parts.tobytes()).hexdigest(),
             "seed": self.assignment.seed,
             "attacks": [self.plan.attacks.has_default, recipes, self.assignment.rare],
+            "protected classes": survey.protected,
             "method": self.plan.method.name,
             "texture gate": [self.plan.trains_texture, self.plan.networks.digests],
+            "false-alarm rate": self.plan.is_low_rate,
             "views": views
             if isinstance(views, int)
             else [(v.name, v.own and np.round(v.fingerprint(shape), 2)) for v in views],
@@ -196,12 +231,13 @@ class _Work:
         sides = (COMMON, RARE) if self.assignment.rare else (None,)
         return [replace(r, side=side) for side in sides for r in named_apart(self._tuned(side))]
 
-    def texture(self, surrogate: Classifier | None) -> Weights:
+    def texture(self, name: str, surrogate: Classifier | None) -> Weights:
         def train() -> Weights:
-            sample = self.assignment.gate_training()
-            return training.train(sample, surrogate, self.assignment.seed, self.show)
+            sample = self.assignment.gate_training(with_harmless=name == TEXTURE)
+            seed, is_low = self.assignment.seed, self.plan.is_low_rate
+            return training.train(sample, surrogate, seed, self.show, for_low_rate=is_low)
 
-        name = f"{TEXTURE}-{surrogate.weights_digest()[:16]}" if surrogate else TEXTURE
+        name = f"{name}-{surrogate.weights_digest()[:16]}" if surrogate else name
         return self.folder.trained(name, train)
 
     def table(self, recipes: Sequence[Recipe]) -> tuple[ScoreTable, Sequence[View]]:
@@ -211,7 +247,7 @@ class _Work:
             views = () if isinstance(most, int) or not method.views else most
             return self._run("Attacking", assignment.shards(recipes, [], invert=True), views), views
         channels = assignment.survey.runner.frame.channels
-        candidates = list(map(View, method.candidates(channels, bool(assignment.rare))))
+        candidates = list(map(View, method.candidates(channels, assignment.is_lopsided)))
         trial = assignment.trial(600 if self._is_small else 120)
         first = self._run(
             "Trying views", assignment.shards(recipes, trial, invert=False), candidates
@@ -219,10 +255,12 @@ class _Work:
         counted = replace(
             first,
             success=first.success | self.plan.as_in_paper,
-            provenance=Provenance(rare=list(assignment.rare)),
+            provenance=Provenance(
+                rare=list(assignment.rare), protected=list(assignment.survey.protected)
+            ),
         )
         positions = self.folder.remembered(
-            "views", lambda: method.choose_views(counted, most, assignment.seed)
+            "views", lambda: method.choose_views(contested(counted), most, assignment.seed)
         )
         chosen = [candidates[position] for position in positions]
         rest = self._run("Attacking", assignment.shards(recipes, trial, invert=True), chosen)
@@ -234,7 +272,7 @@ class _Work:
 
     def _tuned(self, side: str | None) -> list[Recipe]:
         assignment, wanted, shrink = self.assignment, self.plan.attacks, 1 if self._is_small else 4
-        part, is_lopsided = FIT if FIT in assignment.parts else TEST, bool(assignment.rare)
+        part, is_lopsided = FIT if FIT in assignment.parts else TEST, assignment.is_lopsided
         sample = cache(lambda count: assignment.sample(part, count, side))
         usual = [min(max(len(assignment.survey) // 5, 96), 400) // shrink] * len(wanted.recipes)
 
@@ -254,14 +292,14 @@ class _Work:
         return recipes
 
     def _run(self, title: str, planned: Iterable[Shard], views: Sequence[View]) -> ScoreTable:
-        survey, own = self.assignment.survey, self.assignment.own
+        survey, own = self.assignment.survey, {each.name: each for each in self.assignment.own}
         shards = [
             replace(shard, views=tuple(views), gates=self.plan.networks.digests)
             for shard in planned
         ]
         tables = {s.key: table for s in shards if (table := self.folder.shard(s.key)) is not None}
         missing = [shard for shard in shards if shard.key not in tables]
-        images = {OWN: own.survey.images} if own else {}
+        images = {name: each.survey.images for name, each in own.items()}
         work = (
             (s, images.get(s.name, survey.images).read(s.rows, survey.runner.frame).pixels)
             for s in missing
@@ -273,7 +311,7 @@ class _Work:
                 advance(shard.cost)
         return ScoreTable.join(
             [
-                own.annotate(tables[s.key], s.rows) if own and s.name == OWN else tables[s.key]
+                own[s.name].annotate(tables[s.key], s.rows) if s.name in own else tables[s.key]
                 for s in shards
             ]
         )

@@ -23,7 +23,7 @@ from scoreguard.models.context import neutral
 from scoreguard.models.runner import Runner
 from scoreguard.records import to_text
 from scoreguard.scores.provenance import Provenance
-from scoreguard.scores.table import FIT, HARMLESS, ScoreTable
+from scoreguard.scores.table import FIT, HARMLESS, OWN_HARMLESS, ScoreTable
 from scoreguard.views import Observer, View
 from scoreguard.views.observer import Network
 
@@ -100,7 +100,7 @@ def score_shard(
         sample = Sample.of(runner, originals, torch.tensor(shard.labels))
         result, kept = run(shard.attack, sample), sample.correct if shard.copy else kept
         images, success = result.images, result.success
-    elif shard.name.startswith(HARMLESS):
+    elif shard.name.startswith(HARMLESS) and shard.name != OWN_HARMLESS:
         kind = shard.name.removeprefix(HARMLESS)
         changed = [
             harmless.change(
@@ -116,7 +116,7 @@ def score_shard(
         shard.parts,
         shard.name,
         success=success.numpy(),
-        label=shard.labels,
+        label=-1 if shard.name == HARMLESS + harmless.OFF_TOPIC else shard.labels,
         l2=length(images - originals).numpy(),
         linf=length(images - originals, torch.inf).numpy(),
     )

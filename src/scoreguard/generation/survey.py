@@ -19,6 +19,7 @@ from scoreguard.images.signatures import miniatures, nearest_others
 from scoreguard.images.sources import open_images
 from scoreguard.models.classifier import Classifier
 from scoreguard.models.runner import Runner
+from scoreguard.scores.protection import Protect, protected_classes
 from scoreguard.terminal import notify, progress
 
 _LIKENESS_IMAGES = 1000
@@ -45,6 +46,9 @@ class Survey:
     predicted: NDArray[np.int64]
     has_label: NDArray[np.bool_]
     notices: tuple[str, ...]
+    used: bytes = b""
+    """The digests of images that went into making the detector, and are left out."""
+    protected: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -56,6 +60,11 @@ class Survey:
     @property
     def correct(self) -> NDArray[np.bool_]:
         return self.labels == self.predicted
+
+    @property
+    def is_target(self) -> NDArray[np.bool_]:
+        """Whether an attacker wants to get out of each image's class."""
+        return np.isin(self.labels, self.protected) | (not self.protected)
 
     @property
     def accuracy(self) -> float | None:
@@ -93,14 +102,26 @@ class Survey:
         turn = np.where(is_rare, np.cumsum(is_rare), np.cumsum(~is_rare))
         return order[np.argsort(turn, kind="stable")]
 
-    def without(self, digests: NDArray[np.uint64], why: str) -> Survey:
-        kept = ~np.isin(self.digests, digests)
+    def protecting(self, protect: Protect) -> Survey:
+        known = self.class_names, self.runner.classes, self.labels[self.correct]
+        return replace(self, protected=tuple(protected_classes(protect, *known)))
+
+    def require_targets(self) -> None:
+        if self.protected and not (self.is_target & self.correct).any():
+            raise InputError(
+                "too few images of a protected class: the model gets none of them right, "
+                "so none can be attacked"
+            )
+
+    def without(self, used: bytes) -> Survey:
+        kept = ~np.isin(self.digests, np.frombuffer(used, np.uint64))
+        why = "went into making the detector"
         if kept.all():
-            return self
+            return replace(self, used=used)
         if not kept.any():
             raise InputError(f"all of these images {why}; use new ones")
         notice = f"Left out {(~kept).sum()} images that {why}."
-        return replace(self.select(kept), notices=(*self.notices, notice))
+        return replace(self.select(kept), notices=(*self.notices, notice), used=used)
 
     def select(self, kept: NDArray[Any]) -> Survey:
         arrays: Any = {k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
@@ -175,7 +196,7 @@ def survey_clean(
 ) -> Survey:
     """A checked survey, less the images whose digests are in `used`. It says what it noticed."""
     survey = _checked(survey_images(images, classifier, runner, settings, class_names))
-    survey = survey.without(np.frombuffer(used, dtype=np.uint64), "went into making the detector")
+    survey = survey.without(used)
     for notice in survey.notices:
         notify(notice)
     return survey

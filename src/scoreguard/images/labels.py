@@ -1,6 +1,5 @@
 """Translating the data's labels into the model's class indices."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from scoreguard.errors import InputError
 from scoreguard.images.image_set import Label
+from scoreguard.scores.class_names import positions, spelling, synonyms
 
 ClassNames = Sequence[str] | None
 
@@ -41,9 +41,9 @@ def class_indices(
 
 def matched_classes(wanted: Sequence[str], offered: Sequence[str]) -> list[int]:
     """For each wanted name, its position among the offered. Raises ValueError where it has none."""
-    known, matches = _positions(offered), []
+    known, matches = positions(offered), []
     for place, name in enumerate(wanted):
-        votes = Counter(p for synonym in _synonyms(name) for p in known.get(synonym, ()))
+        votes = Counter(p for synonym in synonyms(name) for p in known.get(synonym, ()))
         best = [p for p, count in votes.items() if count == max(votes.values())]
         # ImageNet has two classes named "crane", which only their places tell apart.
         if len(best) != 1 and place not in best:
@@ -55,34 +55,17 @@ def matched_classes(wanted: Sequence[str], offered: Sequence[str]) -> list[int]:
     return matches
 
 
-def _synonyms(name: str) -> set[str]:
-    """ImageNet's names are lists: "tench, Tinca tinca"."""
-    return set(map(_spelling, (name, *name.split(","))))
-
-
-def _positions(names: Sequence[str]) -> dict[str, set[int]]:
-    known: dict[str, set[int]] = {}
-    for position, name in enumerate(names):
-        for synonym in _synonyms(name):
-            known.setdefault(synonym, set()).add(position)
-    return known
-
-
 def _name(label: int | str, data_names: ClassNames) -> str | None:
     if isinstance(label, str):
         return label
     return data_names[label] if data_names and 0 <= label < len(data_names) else None
 
 
-def _spelling(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
-
-
 def _by_model_names(
     names: dict[int | str, str | None], model_names: ClassNames
 ) -> dict[int | str, int] | None:
-    known = _positions(model_names or ())
-    matches = {label: known.get(_spelling(name or ""), set()) for label, name in names.items()}
+    known = positions(model_names or ())
+    matches = {label: known.get(spelling(name or ""), set()) for label, name in names.items()}
     if all(len(found) == 1 for found in matches.values()):
         return {label: found.pop() for label, found in matches.items()}
     return None

@@ -1,7 +1,7 @@
 """The common ways in which a service turns one file into pixels. An attacker needs only one."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, product
 
 import numpy as np
@@ -23,6 +23,7 @@ from scoreguard.images.decode import (
 
 MAX_FRAMES = 500
 SIDEWAYS, RAW_COLOUR, ALIASED = "sideways", "raw-colour", "aliased"
+FRAME, RESIZED = "frame", "resized"
 _FRAMES_DIFFER_IN_SIZE = ("TIFF", "MPO", "HEIF", "DCX")
 _STRIP_PIXELS = 2**20
 _JITTER = 0.35
@@ -33,6 +34,12 @@ class Reading:
     pixels: Pixels
     flaws: tuple[str, ...] = ()
     """What makes this reading look odd even when the file is honest."""
+    is_later_frame: bool = False
+
+    @property
+    def word(self) -> str:
+        """What tells it from the file's first reading."""
+        return FRAME if self.is_later_frame else (*self.flaws, RESIZED)[0]
 
 
 def readings(picture: Picture, frame: Frame) -> Iterator[Reading]:
@@ -41,7 +48,11 @@ def readings(picture: Picture, frame: Frame) -> Iterator[Reading]:
         yield Reading(picture)
         return
     with opened(picture) as image:
-        found = (reading for each in _frames(image) for reading in _of_frame(each, frame))
+        found = (
+            replace(reading, is_later_frame=number > 0)
+            for number, each in enumerate(_frames(image))
+            for reading in _of_frame(each, frame)
+        )
         first = next(found)
         yield first
         known: set[int] = set()

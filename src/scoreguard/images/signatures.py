@@ -50,8 +50,7 @@ def directions(codes: Codes) -> Tensor:
 
 
 def similarities(miniatures: Tensor, patches: Codes) -> Tensor:
-    """Each picture's best correlation with each of its patches, mirrored or not, and shifted by up to
-    a quarter.
+    """Each picture's best correlation with each of its patches, over a mirror and shifts.
 
     `patches` is shaped (N, candidates, PATCH_SIZE), or (candidates, PATCH_SIZE) for all alike.
     """

@@ -28,6 +28,7 @@ from scoreguard.models.context import neutral
 from scoreguard.models.surrogate import as_classifiers
 from scoreguard.records import Json, to_json
 from scoreguard.report.publishing import publish_audit
+from scoreguard.scores.protection import FEWEST_TARGETS
 from scoreguard.scores.sides import rare_classes
 from scoreguard.terminal import notify
 
@@ -76,20 +77,23 @@ def audit(
             "an audit needs the gradients of the model, and of any hardened model; "
             "without them it would understate the risk"
         )
-    rare = guard.detector.provenance.rare  # It takes many images to find enough of those.
-    settings = Settings(seed, (25 if rare else 2) * limit + _ATTACKER_IMAGES, **options)
+    provenance = guard.detector.provenance
+    is_scarce = provenance.rare or provenance.protected  # It takes many images to find enough.
+    settings = Settings(seed, (25 if is_scarce else 2) * limit + _ATTACKER_IMAGES, **options)
     with open_run(settings.out, AUDIT_OUTPUTS, overwrite=settings.overwrite) as folder:
+        hardening = None if harden is None else _own_hardening(guard, harden, harden_steps)
         survey = guard.survey(images, labels, settings)
-        rare = rare or rare_classes(survey.labels)
-        victims = np.sort(survey.balanced(survey.correct, rare, seed)[:limit])
+        survey.require_targets()
+        rare = provenance.rare or ([] if survey.protected else rare_classes(survey.labels))
+        victims = np.sort(survey.balanced(survey.correct & survey.is_target, rare, seed)[:limit])
         some, similar = survey.sample(victims[:64]), as_classifiers(surrogates)
         if similar:
             Transfer(similar).require(some)
         # The attacker has images of their own, and may as well add the victims' originals.
         theirs = np.sort(np.random.default_rng(seed).permutation(len(survey))[-_ATTACKER_IMAGES:])
         if attacker_guard is None:
-            training = survey.images if harden is None else harden
-            hardening = _own_hardening(guard, training, harden_steps)
+            if harden is None:
+                hardening = _own_hardening(guard, survey.images, harden_steps)
             attacker_guard = _own_guard(guard, survey.select(theirs), hardening, settings)
         held = {OWN_DETECTOR: attacker_guard, FULL: guard}
         opponents = {
@@ -118,9 +122,10 @@ def _own_guard(
     seed, method = settings.seed, method_for(guard.detector.method)
     attacks, has_texture = wanted_attacks(None, None, None, seed), TEXTURE in guard.detector.gates
     plan = Plan(attacks, method, guard.observer.views, trains_texture=has_texture, copy=hardening)
-    scored = generate(
-        survey, assign_parts(len(survey), _FPR, seed), plan, RunFolder(None), settings
-    )
+    if (survey.is_target & survey.correct).sum() < FEWEST_TARGETS:
+        survey = replace(survey, protected=())
+    parts = assign_parts(len(survey), _FPR, seed)
+    scored = generate(survey, parts, plan, RunFolder(None), settings)
     # An attacker who knows of a gate hides from it, however little it adds to their own detector.
     tuning = Tuning(seed, keeps_gates=True)
     detector = Detector.from_table(scored.table, method, _FPR, tuning, scored.networks.weights)

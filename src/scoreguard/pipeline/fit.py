@@ -9,9 +9,10 @@ from scoreguard.attacks.mixture import wanted_attacks
 from scoreguard.attacks.registry import Attacks
 from scoreguard.detection.methods import Method, method_for
 from scoreguard.detection.splits import assign_parts
+from scoreguard.errors import InputError
 from scoreguard.evaluation.assessment import completed, gallery
 from scoreguard.evaluation.campaign import short_audit
-from scoreguard.evaluation.measuring import fit_beside_baselines
+from scoreguard.evaluation.measuring import fit_beside_baselines, without_harmless
 from scoreguard.generation.copies import wanted_copy
 from scoreguard.generation.run_folder import FIT_OUTPUTS, open_run
 from scoreguard.generation.scoring import Plan, generate
@@ -23,6 +24,7 @@ from scoreguard.models.classifier import as_classifier
 from scoreguard.models.context import neutral
 from scoreguard.records import to_json
 from scoreguard.report.publishing import publish
+from scoreguard.scores.protection import Protect
 from scoreguard.scores.table import CALIBRATION
 from scoreguard.views.naming import Views, count_or_views
 
@@ -40,6 +42,8 @@ def fit(
     attacks: Attacks | None = None,
     adversarial: Any = None,
     surrogates: Any = None,
+    protect: Protect = None,
+    harmless: Any = None,
     texture: bool = True,
     harden: Any = None,
     harden_steps: int | None = None,
@@ -61,6 +65,9 @@ def fit(
         attacks: Ours, their text form, Foolbox's, ART's or functions. By default a tuned mixture.
         adversarial: Your own attacked images. No attack runs unless `attacks` is given too.
         surrogates: Similar models, from which transferred attacks are measured.
+        protect: The classes that an attacker wants to get out of, by name or index. Only attacks
+            out of them are then made, fitted and measured.
+        harmless: Your odd but honest images. They are fitted as clean, and measured apart.
         texture: Whether the method "views" also learns the texture of perturbations from the
             pixels. Without it, most transferred attacks are missed.
         harden: Images on which to train a hardened copy of the model, such as its training images.
@@ -82,6 +89,8 @@ def fit(
     """
     settings, method = Settings(seed, **options), method_for(method)
     wanted, views = wanted_attacks(attacks, adversarial, surrogates, seed), count_or_views(views)
+    if harmless is not None and not method.learns_harmless:
+        raise InputError(f"the method {method.name} takes no harmless images; use the method views")
     with open_run(settings.out, FIT_OUTPUTS, overwrite=settings.overwrite) as folder:
         classifier = as_classifier(model)
         copy = wanted_copy(method, classifier, harden, harden_steps, harden_epsilon, hardened_model)
@@ -92,10 +101,13 @@ def fit(
             adversarial,
             trains_texture=texture and method.takes_gates,
             copy=copy,
+            harmless=harmless,
+            fpr=fpr,
         )
         clean = open_clean(images, labels, classifier.inputs.channels, settings)
         assign_parts(len(clean), fpr, seed)  # Refuses too few images before the model runs.
         survey = survey_clean(clean, classifier, classifier.runner_for(clean), settings)
+        survey = survey.protecting(protect)
         scored = generate(survey, assign_parts(len(survey), fpr, seed), plan, folder, settings)
         detector, metrics = fit_beside_baselines(
             scored.table, method, fpr, seed, scored.networks.weights
@@ -107,6 +119,9 @@ def fit(
         guard = Guard.of(detector, classifier, survey.runner, scored.views, robust)
         guard = guard.knowing_flaws(clean, survey.rows[scored.parts == CALIBRATION])
         metrics = completed(metrics, guard, scored)
+        if harmless is not None:
+            plain = without_harmless(*scored.plain, detector, seed)
+            metrics = structs.replace(metrics, without_harmless=plain)
         if audit:
             metrics = structs.replace(metrics, audit=short_audit(guard, scored, settings.progress))
         publish(folder, scored.table, metrics, lambda: gallery(guard, scored), guard.detector)

@@ -9,6 +9,7 @@ from scoreguard.generation.run_folder import FIT_OUTPUTS, open_run
 from scoreguard.records import Json, to_json
 from scoreguard.report.publishing import publish
 from scoreguard.scores.pairing import combine
+from scoreguard.scores.protection import Protect, protecting
 from scoreguard.scores.user_tables import open_scores
 
 
@@ -19,6 +20,7 @@ def fit_scores(
     method: str | Method = "views",
     fpr: float = 0.05,
     seed: int = 0,
+    protect: Protect = None,
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> tuple[Detector, Json]:
@@ -38,7 +40,7 @@ def fit_scores(
             if adversarial is None
             else combine(scores, adversarial)
         )
-        table = split_table(given, fpr, seed, test=True)
+        table = protecting(split_table(given, fpr, seed, test=True), protect)
         detector, metrics = fit_beside_baselines(table, method, fpr, seed)
         publish(folder, table, metrics, list, detector)
     return detector, to_json(metrics)

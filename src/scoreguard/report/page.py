@@ -1,17 +1,24 @@
-"""report.html and audit.html."""
+"""The HTML pages: report, audit and review."""
+
+import base64
+import hashlib
+import inspect
+from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from scoreguard.images.harmless import DESCRIPTIONS
 from scoreguard.report import charts, gallery, wording
+from scoreguard.terminal import printable
 
 
 def render(template: str, **values: object) -> str:
     loader = PackageLoader("scoreguard.report")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    figures = "percent", "counted", "interval", "levels", "settings"
-    sentences = "transfer_caveat", "hardening_advice", "gate_meanings"
-    for name in (*figures, *sentences, "rare_names", "hardest", "gates_alone"):
-        environment.filters[name] = getattr(wording, name)
+    environment.filters |= dict(inspect.getmembers(wording, inspect.isfunction))
+    environment.filters["printable"] = printable
     environment.globals.update(charts=charts, pictures=gallery.pictures, harmless=DESCRIPTIONS)
-    return environment.get_template(template).render(values)
+    # A page's policy lets this one script run, by its hash.
+    script = files("scoreguard.report").joinpath("templates/volume.js").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return environment.get_template(template).render(values, script=script, script_hash=digest)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 from scoreguard.detection.detector import Detector
 from scoreguard.evaluation.metrics import Audit, Example, Metrics
-from scoreguard.files import write_bytes
+from scoreguard.files import PathLike, write_bytes
 from scoreguard.generation.run_folder import (
     AUDIT_OUTPUTS,
     DETECTOR,
@@ -28,7 +27,7 @@ def publish(
 ) -> None:
     """`examples` is called only if there is a folder to write to."""
     if folder.path:
-        report = partial(_write_page, "report.html", metrics=metrics, examples=examples())
+        report = partial(write_page, "report.html", metrics=metrics, examples=examples())
         outputs = {
             SCORES: table.write,
             METRICS: partial(write_json, content=metrics),
@@ -39,11 +38,11 @@ def publish(
 
 
 def publish_audit(folder: RunFolder, audit: Audit) -> None:
-    writers = partial(write_json, content=audit), partial(_write_page, "audit.html", audit=audit)
+    writers = partial(write_json, content=audit), partial(write_page, "audit.html", audit=audit)
     folder.publish(dict(zip(AUDIT_OUTPUTS, writers, strict=True)))
 
 
-def _write_page(template: str, path: Path, **values: object) -> None:
+def write_page(template: str, path: PathLike, **values: object) -> None:
     from scoreguard.report.page import render  # Matplotlib is slow to import.
 
     write_bytes(path, render(template, **values).encode(errors="backslashreplace"))

@@ -1,14 +1,28 @@
 """How figures are written, in the HTML report and in the terminal alike."""
 
+from scoreguard.detection.calibration import clean_images_needed
 from scoreguard.detection.gates import COPY, SCORES, TEXTURE
-from scoreguard.evaluation.metrics import Audit, MethodMetrics, Metrics
+from scoreguard.evaluation.floors import DETECTION
+from scoreguard.evaluation.metrics import Floor, MethodMetrics, Metrics, Outlook
 from scoreguard.evaluation.rates import Rate
+from scoreguard.images.readings import ALIASED, FRAME, RAW_COLOUR, RESIZED, SIDEWAYS
 from scoreguard.records import Scalars
+from scoreguard.scores.table import OWN
 
 _GATES = {
     SCORES: "reads the class scores",
     TEXTURE: "reads the fine detail of the pixels",
     COPY: "asks a hardened model whether it believes the label",
+}
+_REASONS = {
+    SCORES: "Its class scores are unlike an honest image's.",
+    TEXTURE: "Its fine detail looks like a perturbation.",
+    COPY: "The hardened model doubts its label.",
+    SIDEWAYS: "It is suspect without its orientation tag.",
+    RAW_COLOUR: "It is suspect without its transparency or colour profile.",
+    ALIASED: "It is suspect once shrunk without antialiasing.",
+    RESIZED: "It is suspect after the model's own resizing.",
+    FRAME: "One of its later frames is suspect.",
 }
 _IN_LEVELS = ("fgsm", "pgd", "apgd", "momentum", "transfer", "square")
 
@@ -54,9 +68,72 @@ def hardening_advice(metrics: Metrics) -> str:
 
 
 def rare_names(metrics: Metrics) -> str:
-    names = metrics.rare_classes
+    return f"the rare {_classes(metrics.rare_classes)}"
+
+
+def direction(metrics: Metrics) -> str:
+    return f" out of the {_classes(metrics.protected)}" if metrics.protected else ""
+
+
+def _classes(names: list[str]) -> str:
     shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-    return f"the rare class{'es' * (len(names) > 1)} {shown}"
+    return f"class{'es' * (len(names) > 1)} {shown}"
+
+
+def share(fpr: float) -> str:
+    return f"{100 * fpr:g}%"
+
+
+def worst(rates: dict[str, Rate]) -> str:
+    return next((f"{counted(rate)} ({name})" for name, rate in rates.items()), "n/a")
+
+
+def shortage(point: Outlook) -> str:
+    needed = clean_images_needed(point.fpr)
+    return f"needs {point.more_images:,} more clean images to calibrate on, {needed:,} in all"
+
+
+def catches(point: Outlook) -> str:
+    if not point.attacks:
+        return "The detector keeps no attack scores, so run `evaluate` to see what this catches."
+    return (
+        f"At {share(point.fpr)} false alarms, expect to catch {worst(point.attackers)} for the "
+        f"worst attacker, and {worst(point.attacks)} for the hardest attack."
+    )
+
+
+def mistakes(method: MethodMetrics) -> str:
+    alarms, flagged = method.mistaken_false_alarms, method.false_alarms_on_mistakes
+    if not alarms.count:
+        return ""
+    return (
+        f"{counted(alarms)} false alarms are images that the model gets wrong by itself. "
+        f"The detector flags {counted(flagged)} such mistakes."
+    )
+
+
+def floor_verdict(floor: Floor) -> str:
+    found = f"false alarms are {counted(floor.measured, 1)}, and may be at most"
+    if floor.name == DETECTION:
+        found = f"{counted(floor.measured, 1)} attacks are caught for the worst attacker "
+        found += f"({floor.subject}), and the least allowed is"
+    return f"{'Floor met' if floor.is_met else 'FLOOR MISSED'}: {found} {share(floor.limit)}."
+
+
+def harmless_cost(metrics: Metrics) -> list[tuple[str, Rate, Rate]]:
+    """Each figure without the user's harmless images in the fit, and with them."""
+    if not (plain := metrics.without_harmless):
+        return []
+    both = plain, metrics.own
+    rows = {
+        "False alarms on your harmless images": [
+            m.false_alarms_after.get(OWN, Rate()) for m in both
+        ],
+        "False alarms on clean images": [m.false_alarm_rate for m in both],
+    }
+    for who in metrics.own.attackers:
+        rows[f"Caught: {who}"] = [m.attackers[who].detection_rate for m in both]
+    return [(title, before, after) for title, (before, after) in rows.items()]
 
 
 def levels(epsilon: float) -> str:
@@ -80,81 +157,13 @@ def settings(attack: Scalars | None) -> str:
     return ", ".join(words)
 
 
-def summary(metrics: Metrics) -> list[str]:
-    """A fit or an evaluation in a few lines of plain text."""
-    methods, own = metrics.methods.values(), metrics.own
-    table = [["caught", *metrics.methods]]
-    for name in metrics.attacks:
-        table.append([name, *(counted(m.attacks[name].detection_rate) for m in methods)])
-    table.append(["mean", *(counted(m.detection_rate) for m in methods)])
-    for side in own.sides:
-        table.append(
-            [f"out of {side} classes", *(counted(m.sides[side].detection_rate) for m in methods)]
-        )
-    table.append(["false alarms", *(counted(m.false_alarm_rate, 1) for m in methods)])
-    lines = [
-        f"Method {metrics.method} caught {counted(own.detection_rate)} successful "
-        f"attacks, with {percent(own.false_alarm_rate, 1)} false alarms "
-        f"(asked for: {100 * metrics.fpr:g}%) on {metrics.images['test']} held-out images."
-    ]
-    if rare := own.sides.get("rare"):
-        lines.append(
-            f"Attacks out of {rare_names(metrics)} weigh half: it caught "
-            f"{counted(rare.detection_rate)}, and flagged {counted(rare.false_alarm_rate)} "
-            "clean images there."
-        )
-    lines += ["", *_aligned(_by_attacker(metrics)), *filter(None, [transfer_caveat(metrics)])]
-    lines += ["", *_aligned(table), ""]
-    if "views" in metrics.methods and not metrics.views:
-        lines.append("No views were scored, so the method views had only the ranked scores.")
-    advice = list(filter(None, [hardening_advice(metrics)]))
-    if not (audit := metrics.audit):
-        return [*lines, "These rates are for attackers who do not know of the detector.", *advice]
-    evaded = ", ".join(f"{b.evasion_rate:.0%} at {levels(b.epsilon)}" for b in audit.budgets)
-    undefended = ", ".join(percent(b.attackers["undefended"]) for b in audit.budgets)
-    return [
-        *lines,
-        f"An attacker who holds the detector file got past it on at least {evaded}, "
-        f"of {audit.images} images (with no detector: {undefended}).",
-        *advice,
-    ]
-
-
 def gates_alone(metrics: Metrics) -> list[str]:
     return metrics.gates if len(metrics.gates) > 1 else []
 
 
+def reason_meaning(reason: str) -> str:
+    return _REASONS[reason]
+
+
 def gate_meanings(metrics: Metrics) -> str:
     return "; ".join(f"{gate} {_GATES[gate]}" for gate in metrics.gates)
-
-
-def _by_attacker(metrics: Metrics) -> list[list[str]]:
-    gates = gates_alone(metrics)
-    titles = ["attacker, worst first", "caught", *(f"{gate} alone" for gate in gates)]
-    return [[*titles, "at 1% alarms", "fools and passes", "label recovered"]] + [
-        [
-            who,
-            counted(each.detection_rate),
-            *(percent(each.gates[gate]) for gate in gates),
-            percent(each.at_1_percent),
-            counted(each.gets_through),
-            percent(each.recovered),
-        ]
-        for who, each in metrics.own.attackers.items()
-    ]
-
-
-def audit_summary(audit: Audit) -> list[str]:
-    rows = [["budget", *audit.budgets[0].attackers]]
-    rows += [[levels(b.epsilon), *map(percent, b.attackers.values())] for b in audit.budgets]
-    title = f"Misclassified and unflagged, of {audit.images} correctly classified images:"
-    return [title, *_aligned(rows)]
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        title.ljust(first)
-        + "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths, strict=True))
-        for title, *cells in rows
-    ]

@@ -50,6 +50,10 @@ class Provenance(Struct, frozen=True):
     gates: dict[str, str] = {}
     """For each gate that reads the pixels, a digest of its network."""
     attacks: dict[str, Scalars] = {}
+    fixed: list[str] = []
+    """The attacks whose settings were given, and not tuned to the model."""
+    protected: list[int] = []
+    """The classes that an attacker wants to get out of."""
     rare: list[int] | None = None
     rare_attacks: dict[str, Scalars] = {}
     model: SavedModel | None = None
@@ -57,6 +61,11 @@ class Provenance(Struct, frozen=True):
     """The digests, in hexadecimal, of the images that fitted, calibrated, and trained a copy."""
     protocol: Scalars | None = None
     accuracy: float | None = None
+
+    @property
+    def exempt(self) -> int | None:
+        """The one protected class. No attack out of it can end in it, so it needs no alarm."""
+        return self.protected[0] if len(self.protected) == 1 else None
 
     def class_name(self, label: int) -> str:
         return self.class_names[label] if self.class_names else str(label)

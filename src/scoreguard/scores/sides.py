@@ -23,7 +23,7 @@ def with_rare_classes(table: ScoreTable) -> ScoreTable:
     """A table that does not say which classes are rare gets them from its clean rows."""
     if table.provenance.rare is not None:
         return table
-    rare = rare_classes(_classes(table)[table.is_clean])
+    rare = rare_classes(source_classes(table)[table.is_clean])
     return replace(table, provenance=structs.replace(table.provenance, rare=rare))
 
 
@@ -31,11 +31,11 @@ def sides_of(table: ScoreTable) -> dict[str, NDArray[np.bool_]]:
     """The rows that come from each side. Where no class is rare, all are on one."""
     if not table.provenance.rare:
         return {COMMON: np.ones(len(table), dtype=bool)}
-    is_rare = np.isin(_classes(table), table.provenance.rare)
+    is_rare = np.isin(source_classes(table), table.provenance.rare)
     return {COMMON: ~is_rare, RARE: is_rare}
 
 
-def _classes(table: ScoreTable) -> NDArray[np.int64]:
+def source_classes(table: ScoreTable) -> NDArray[np.int64]:
     """The class of each row's original: its label, or else what the scores suggest."""
     own, clean = table.logits[:, 0], table.is_clean
     predicted = own.argmax(axis=1)

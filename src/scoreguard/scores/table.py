@@ -28,6 +28,8 @@ HARMLESS = "harmless:"
 """The prefix of `attack` in rows that are changed but honest, such as "harmless:jpeg"."""
 OWN = "own"
 """The `attack` of the images that a user attacked with another tool."""
+OWN_HARMLESS = HARMLESS + OWN
+"""That of the user's odd but honest images."""
 _KEY = b"scoreguard"
 _GATE = "gate:"
 _COLUMNS = ("source", "part", "attack", "success", "label", "l2", "linf")
@@ -83,6 +85,10 @@ class ScoreTable:
     @property
     def is_attacked(self) -> NDArray[np.bool_]:
         return ~self.is_clean & ~np.strings.startswith(self.attack, HARMLESS)
+
+    @property
+    def predicted(self) -> NDArray[np.int64]:
+        return self.logits[:, 0].argmax(axis=1)
 
     @property
     def is_finite(self) -> NDArray[np.bool_]:

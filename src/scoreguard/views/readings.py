@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from scoreguard.detection.detector import Detector
+from scoreguard.detection.gates import SCORES
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import UnreadableImageError
-from scoreguard.images.decode import Frame, Pixels
+from scoreguard.images.decode import Frame, Picture, Pixels
 from scoreguard.images.image_set import ImageSet, Indices
 from scoreguard.images.readings import Reading, honest_flaws, readings
 from scoreguard.models.context import neutral
@@ -75,6 +76,16 @@ class Checker:
         """Judge a batch that is already decoded to the model's shape."""
         return self.detector.judge(*self.observer.pixels(self.runner, pixels))
 
+    def pictured(self, picture: Picture, reason: str | None) -> list[tuple[Pixels, int]]:
+        """A file's first reading and, if others are the `reason`, the most suspect of those. The
+        second comes with the model's label."""
+        found = readings(picture, self.runner.frame)
+        first = next(found).pixels, -1
+        others = () if reason in (*self.detector.gates, SCORES) else found
+        judged = ((r.pixels, self.pixels(r.pixels[None])[0]) for r in others if r.word == reason)
+        worst = max(judged, key=lambda pair: pair[1].score, default=None)
+        return [first, (worst[0], worst[1].label)] if worst else [first]
+
     def observed(self, images: ImageSet, rows: Indices) -> Observed:
         """Of each picture's first reading."""
         found, start = self.observer.blank(len(rows), self.runner.classes), 0
@@ -106,7 +117,7 @@ class _FileCheck:
         self._detector, self._runner, self._observer = detector, runner, observer
         self._errors: dict[int, str] = {}
         self._checked: dict[int, list[_Glance]] = {}
-        self._others: dict[int, list[tuple[float, tuple[str, ...]]]] = defaultdict(list)
+        self._others: dict[int, list[tuple[float, tuple[str, ...], str]]] = defaultdict(list)
 
     def run(self, images: ImageSet, rows: Indices, notes: Notes) -> Verdicts:
         runner = self._runner
@@ -127,7 +138,7 @@ class _FileCheck:
             if others:
                 self._check_others(others)
         logits[list(self._errors)] = np.nan
-        return self._detector.judge(logits, gates, self._errors, self._earned(len(rows)))
+        return self._detector.judge(logits, gates, self._errors, self._earned())
 
     def _read(self, images: ImageSet, rows: Indices) -> Iterator[tuple[int, int, Reading]]:
         for place, row in enumerate(rows):
@@ -151,14 +162,13 @@ class _FileCheck:
         scores = self._detector.suspicion(*self._observer.pixels(self._runner, pixels[unlike]))
         for row, score in zip(unlike, scores.tolist(), strict=True):
             place, reading = others[row]
-            self._others[place].append((score, reading.flaws))
+            self._others[place].append((score, reading.flaws, reading.word))
 
-    def _earned(self, count: int) -> NDArray[np.float64]:
-        earned = np.full(count, -np.inf)
+    def _earned(self) -> dict[int, tuple[float, str]]:
+        earned = {}
         for place, others in self._others.items():
-            earned[place] = np.max(
-                [self._detector.as_first_reading(*other, len(others)) for other in others]
-            )
+            worth = [self._detector.as_first_reading(*each[:2], len(others)) for each in others]
+            earned[place] = worth[worst := int(np.argmax(worth))], others[worst][2]
         return earned
 
 

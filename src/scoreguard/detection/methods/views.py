@@ -4,6 +4,7 @@ The features are part of the detector format.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -98,7 +99,8 @@ class Views(Method):
     def fit_rule(self, rows: Rows, tuning: Tuning) -> SVM:
         if tuning.for_accuracy:
             return search.fit_svm(rows, search.accuracy, tuning)
-        return search.fit_svm(rows, search.low_alarm_recall, tuning, _with_outliers)
+        quality = partial(search.low_alarm_recall, fpr=tuning.fpr)
+        return search.fit_svm(rows, quality, tuning, _with_outliers)
 
 
 def _with_outliers(rows: Rows) -> Rows:
