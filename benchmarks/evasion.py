@@ -24,7 +24,8 @@ from scoreguard.records import from_json
 from scoreguard.report.text import audit_summary
 from scoreguard.report.wording import counted, percent
 
-AUDITED = {"animals": 40}
+AUDITED = {"animals": 36}
+"""Too few for the attacker who fits a detector, who is left out there."""
 SPLITS = 1000
 
 
@@ -75,18 +76,22 @@ def over_splits(calibration, fresh):
     return np.mean([p_values(each[count:], np.sort(each[:count])) <= 0.05 for each in orders])
 
 
-def audit(trial):
-    """The attacker's own guard has other images, another seed, and a copy with less training."""
+def attackers_guard(trial):
+    """With other images, another seed, and a copy with less training."""
     own = material.WORK / f"attacker-{trial.name}"
     if not (own / "detector.safetensors").exists():
-        images, labels = material.tensors(trial.name, material.attackers_rows(trial.name))
+        images, labels = material.tensors(trial.name, range(4000, 4500))
         options = {"views": trial.guards["hardened"].views, "audit": False, "seed": 1}
         options |= {
             "harden": material.training_images(trial.name),
             "harden_steps": max(material.HARDENING_STEPS[trial.name] // 25, 100),
         }
         scoreguard.fit(trial.model, images, labels, out=own, **options)
-    theirs = scoreguard.load(own / "detector.safetensors", trial.model)
+    return scoreguard.load(own / "detector.safetensors", trial.model)
+
+
+def audit(trial):
+    theirs = None if trial.name in AUDITED else attackers_guard(trial)
     surrogate = next(reversed(attackers.surrogates(trial.name).values()))
     options = {"attacker_guard": theirs, "surrogates": surrogate, "limit": 200}
     result = scoreguard.audit(trial.guards["hardened"], *trial.victims, **options)

@@ -32,7 +32,7 @@ CIFAR_MODELS = ("resnet20", "resnet56", "resnet18")
 # Defaults were chosen on CIFAR-10 test images 6,900 and up, which no benchmark reads.
 FITTING, HELD_OUT = range(2000), range(2000, 4000)
 NIPS_FITTING, NIPS_HELD_OUT = range(500), range(500, 1000)
-HARDENING_STEPS = {"resnet20": 7812, "resnet18": 2600, "animals": 312}
+HARDENING_STEPS = {"resnet20": 7812, "resnet18": 1500, "animals": 312}
 """The default, or what two cores do within 45 minutes."""
 
 sys.dont_write_bytecode = True
@@ -71,11 +71,6 @@ def tensors(name, rows):
 
 def held_out(name):
     return tensors(name, NIPS_HELD_OUT if name in PHOTO_MODELS else HELD_OUT)
-
-
-def attackers_rows(name):
-    """The images on which the audit's attacker fits a detector of their own."""
-    return NIPS_HELD_OUT[-200:] if name in PHOTO_MODELS else range(4000, 4500)
 
 
 def detector(table, method="views", networks=None):

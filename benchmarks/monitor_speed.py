@@ -1,17 +1,17 @@
 """What a monitor adds to a check: python benchmarks/monitor_speed.py [MODEL ...]"""
 
 import itertools
-import resource
 import sys
 import time
 
 import material
 import numpy as np
+import psutil
 
 import scoreguard
 from scoreguard.monitor.entries import ENTRY
 
-ROUNDS = 9
+ROUNDS, COUNTS = 9, (100_000, 1_000_000)
 
 
 def fill(monitor, count, rng):
@@ -38,14 +38,14 @@ def added(guard, monitor, images, size, calls):
 
 
 def megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    return psutil.Process().memory_info().rss // 2**20
 
 
 if __name__ == "__main__":
     names, rows, rng = sys.argv[1:] or ("resnet20", "animals"), {}, np.random.default_rng(0)
     guards = {n: material.both_guards(material.hardened_fit(n), n)["no copy"] for n in names}
     images = {name: material.held_out(name)[0] for name in names}
-    for count in (100_000, 1_000_000):
+    for count in COUNTS:
         monitor = scoreguard.Monitor(guards[names[0]], max_entries=count)
         _, seconds = material.timed(lambda m=monitor, c=count: fill(m, c, rng))
         rows[f"{count} entries"] = {"seconds to fill": round(seconds, 1)}
@@ -54,7 +54,7 @@ if __name__ == "__main__":
             rows[f"{count}, {name}, batches"] = added(guard, monitor, images[name], size, 1)
             rows[f"{count}, {name}, one image"] = added(guard, monitor, images[name], 1, 15)
         if count == 100_000:
-            peaks = [fill(monitor, count, rng) or megabytes() for _ in range(4)]
-            rows["peak MB after each further 100,000"] = peaks
+            sizes = [fill(monitor, count, rng) or megabytes() for _ in range(4)]
+            rows["MB after each further 100,000"] = sizes
     print(*(f"{title}: {row}" for title, row in rows.items()), sep="\n")
     material.record("monitor-speed", rows)

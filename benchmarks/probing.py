@@ -167,7 +167,7 @@ def runs(service, attack, victims, most, strength, adapts=False):
 
 
 def among_others(service, name, count, most):
-    """With other callers' images in the history, `repeat` is stricter and gives less away."""
+    """With other callers' images in the history, `repeat` needs a closer match."""
     glimpses = [Glimpse().add(image) for image in material.held_out(name)[0][-400:].numpy()]
     service.others = noted(glimpses, ["others"] * len(glimpses), False, time.time())
     for title, attack in ATTACKS.items():

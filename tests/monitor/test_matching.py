@@ -3,7 +3,6 @@
 import material
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -37,7 +36,7 @@ def test_a_changed_copy_is_nearer_than_any_stranger(change):
 
 
 def test_the_chance_of_a_match_holds_far_past_the_pairs_that_calibrate_it():
-    few, many = (signatures.miniatures(torch.tensor(material.scenes(n, n))) for n in (200, 3000))
+    few, many = (signatures.miniatures(material.scenes(n, n)) for n in (200, 3000))
     likeness = Likeness.of(signatures.nearest_others(few), 199)
     chances = 2999 * likeness.chance(signatures.nearest_others(many, 300))
     assert 0 < (chances <= 0.3).mean() <= 0.3

@@ -15,7 +15,7 @@ STRIPED = IMAGES * np.float32([1, 0] * 8)
 
 
 def test_they_are_fitted_as_clean_and_the_report_shows_the_cost(tmp_path):
-    options = {"views": ["median"], "attacks": "ddn:steps=6", "audit": False, "texture": False}
+    options = {"views": ["median"], "attacks": "ddn:steps=6", "audit": False}
     guard = scoreguard.fit(
         material.network(), IMAGES[:200], harmless=STRIPED[100:600], out=tmp_path, **options
     )

@@ -54,13 +54,13 @@ class _Figure(NamedTuple):
 def compared(runs: Sequence[Metrics], names: list[str]) -> Comparison:
     _require_alike(*runs)
     first, second = (dict(_figures(run)) for run in runs)
-    retuned = {name for name in runs[0].attacks if _differs(name, *runs)}
+    retuned = {(CAUGHT, name) for name in runs[0].attacks if _differs(name, *runs)}
     keys = [key for key in first if key in second]
     judged = {
         key
         for key in keys
         if first[key].is_judged and first[key].rate.count and second[key].rate.count
-        if key not in {(CAUGHT, name) for name in retuned}
+        if key not in retuned
     }
     if not any(measure == CAUGHT for measure, _ in judged):
         raise InputError("the runs cannot be compared: no attack succeeded in both")
@@ -71,23 +71,20 @@ def compared(runs: Sequence[Metrics], names: list[str]) -> Comparison:
 
 
 def _require_alike(first: Metrics, second: Metrics) -> None:
-    def facts(run: Metrics) -> dict[str, object]:
-        kinds = {name: (each.settings or {}).get("attack") for name, each in run.attacks.items()}
-        return {
-            "false-alarm rates": run.fpr,
-            "numbers of classes": run.classes if first.classes and second.classes else None,
-            "protected classes": run.protected,
-            "rare classes": run.rare_classes,
-            "attacks": sorted(
-                name
-                for name, kind in kinds.items()
-                if any(name not in other.attacks for other in (first, second))
-                or kind != _settings(first.attacks[name]).get("attack")
-            ),
-        }
-
-    for (what, ours), theirs in zip(facts(first).items(), facts(second).values(), strict=True):
-        if ours != theirs:
+    kinds = [
+        {name: _settings(each).get("attack") for name, each in run.attacks.items()}
+        for run in (first, second)
+    ]
+    shared = kinds[0].items() & kinds[1].items()
+    facts: dict[str, Sequence[object]] = {
+        "false-alarm rates": (first.fpr, second.fpr),
+        "numbers of classes": (first.classes or second.classes, second.classes or first.classes),
+        "protected classes": (first.protected, second.protected),
+        "rare classes": (first.rare_classes, second.rare_classes),
+        "attacks": [sorted(name for name, _ in each.items() - shared) for each in kinds],
+    }
+    for what, (ours, theirs) in facts.items():
+        if ours != theirs or (what == "attacks" and ours):
             raise InputError(
                 f"the runs cannot be compared: they have different {what} ({ours} and {theirs})"
             )

@@ -87,10 +87,8 @@ class Survey:
         batches = self.images.batches(
             self.runner.frame, 32, np.sort(rng.permutation(self.rows)[:most])
         )
-        small = torch.cat([miniatures(torch.from_numpy(batch.pixels)) for batch in batches])
-        return Likeness.of(
-            nearest_others(small[rng.permutation(len(small)).tolist()]), len(small) - 1
-        )
+        small = np.concatenate([miniatures(batch.pixels) for batch in batches])
+        return Likeness.of(nearest_others(small[rng.permutation(len(small))]), len(small) - 1)
 
     def balanced(
         self, usable: NDArray[np.bool_], rare: Sequence[int], seed: int

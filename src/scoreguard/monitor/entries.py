@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from scoreguard.images import signatures
 from scoreguard.images.decode import Pixels
@@ -30,7 +28,7 @@ class Noted(NamedTuple):
     """One row for each picture. A file has several if its readings show different ones."""
 
     entries: Entries
-    miniatures: Tensor
+    miniatures: Pixels
     siblings: NDArray[np.int64]
     """How many of the rows before it are from the same file."""
 
@@ -39,12 +37,12 @@ class Glimpse:
     """Takes note of one file's readings while the guard decodes them."""
 
     def __init__(self) -> None:
-        self.miniatures, self.hash = list[Tensor](), hashlib.sha256()
+        self.miniatures, self.hash = list[Pixels](), hashlib.sha256()
 
     def add(self, pixels: Pixels) -> Self:
         # Of the exact values, since a probe may differ from the last by less than a level.
         self.hash.update(np.ascontiguousarray(pixels).data)
-        miniature = signatures.miniatures(torch.tensor(pixels[None]))[0]
+        miniature = signatures.miniatures(pixels[None])[0]
         if not (self.miniatures and signatures.is_among(miniature, self.miniatures)):
             self.miniatures.append(miniature)
         return self
@@ -59,7 +57,7 @@ def noted(
     files["caller"] = [numbers[name] for name in callers]
     files["digest"] = [_number(each.hash) for each in glimpses]
     entries = files.repeat(counts)
-    miniatures = torch.stack([miniature for each in glimpses for miniature in each.miniatures])
+    miniatures = np.stack([miniature for each in glimpses for miniature in each.miniatures])
     entries["key"], entries["patch"] = signatures.keys(miniatures), signatures.patches(miniatures)
     return Noted(entries, miniatures, np.array([n for count in counts for n in range(count)]))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from scoreguard.images.signatures import Codes, directions, similarities
+from scoreguard.images.signatures import Codes, directions, product, similarities
 from scoreguard.monitor.entries import ENTRY, Entries, Noted
 from scoreguard.monitor.index import WINDOW, KeyIndex
 
@@ -70,11 +70,11 @@ class History:
 
     def expire(self, now: float) -> None:
         """Erase what is too old, or too many."""
-        ring, kept = self._entries, range(max(self._first, self._count - self._most), self._count)
-        times = ring["time"]
-        first = kept.start + bisect_left(
-            kept, now - self._seconds, key=lambda n: times[n % len(ring)]
-        )
+        ring, first = self._entries, max(self._first, self._count - self._most)
+        times, oldest = ring["time"], now - self._seconds
+        if times[first % len(ring)] < oldest:
+            kept = range(first, self._count)
+            first += bisect_left(kept, oldest, key=lambda n: times[n % len(ring)])
         if first == self._first:
             return
         numbers, self._first = np.arange(self._first, first), first
@@ -96,7 +96,7 @@ class History:
         is_valid = (found >= oldest[:, None]) & (found < before[:, None])
         is_own = is_valid & (others["caller"] == entries["caller"][:, None])
         is_same = is_valid & (others["digest"] == entries["digest"][:, None])
-        alike = similarities(noted.miniatures[rows], others["patch"]).numpy()
+        alike = similarities(noted.miniatures[rows], others["patch"])
         # One file counts once, however often it was sent or found.
         order = np.argsort(-(own := np.where(is_own, alike, -1)), axis=1)
         digests, ranked = (np.take_along_axis(each, order, 1) for each in (others["digest"], own))
@@ -131,13 +131,13 @@ class History:
     ) -> NDArray[np.int64]:
         """The nearest among each caller's latest entries, which no other caller can crowd out."""
         found = np.full((len(entries), _OWN_CANDIDATES), -1)
-        for caller in np.unique(entries["caller"]):
+        for caller in set(entries["caller"].tolist()):
             rows = np.flatnonzero(entries["caller"] == caller)
             chain = self._chain(int(numbers[rows[-1]]), len(rows) + _OWN_WINDOW)
             own = self._entries.take(chain, mode="wrap")
             distinct = np.unique(own["digest"] ^ _first_word(own["key"]), return_index=True)[1]
             chain, keys = chain[distinct], own["key"][distinct]
-            closeness = (directions(entries["key"][rows]) @ directions(keys).T).numpy()
+            closeness = product(directions(entries["key"][rows]), directions(keys).T)
             closeness[chain >= before[rows, None]] = -2
             nearest = chain[np.argsort(-closeness, axis=1)[:, :_OWN_CANDIDATES]]
             found[rows, : nearest.shape[1]] = nearest

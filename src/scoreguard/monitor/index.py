@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from usearch.index import Index
 
-from scoreguard.images.signatures import KEY_SIZE, Codes, directions
+from scoreguard.images.signatures import KEY_SIZE, Codes, directions, product
 
 WINDOW = 4096
 """So many of the newest keys are searched by a matrix product, and older ones in graphs."""
@@ -21,8 +21,8 @@ class KeyIndex:
     def __init__(self, most: int) -> None:
         self._most, self._count = most, 0
         self._window = np.zeros((WINDOW, KEY_SIZE), np.int8)
-        self._directions = torch.zeros(WINDOW, KEY_SIZE)
-        self._numbers = torch.full((WINDOW,), -1)
+        self._directions = np.zeros((WINDOW, KEY_SIZE), np.float32)
+        self._numbers = np.full(WINDOW, -1)
         self._graphs: deque[Index] = deque()
         self._ends: deque[int] = deque()
 
@@ -34,8 +34,8 @@ class KeyIndex:
         leaving = (numbers - WINDOW >= first) & self._window[places].any(axis=1)
         if leaving.any():
             self._graph(numbers[leaving] - WINDOW, self._window[places[leaving]])
-        self._window[places], rows = keys, torch.from_numpy(places)
-        self._directions[rows], self._numbers[rows] = directions(keys), torch.from_numpy(numbers)
+        self._window[places], self._numbers[places] = keys, numbers
+        self._directions[places] = directions(keys)
 
     def forget(self, numbers: NDArray[np.int64]) -> None:
         """These are the oldest."""
@@ -47,10 +47,9 @@ class KeyIndex:
 
     def nearest(self, keys: Codes, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each key, some numbers of near ones that came before it. Any of them may be stale."""
-        closeness = directions(keys) @ self._directions.T
-        is_later = self._numbers >= torch.from_numpy(numbers)[:, None]
-        places = closeness.masked_fill_(is_later, -2).topk(_CANDIDATES, sorted=False).indices
-        found = [self._numbers[places].numpy()]
+        closeness = product(directions(keys), self._directions.T)
+        np.copyto(closeness, -2, where=self._numbers >= numbers[:, None])
+        found = [self._numbers[torch.from_numpy(closeness).topk(_CANDIDATES).indices.numpy()]]
         for graph in self._graphs:
             count = min(_GRAPH_CANDIDATES, len(graph))
             matches = graph.search(keys, count, threads=_threads(keys)).keys
