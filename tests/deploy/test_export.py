@@ -72,7 +72,8 @@ def test_every_view_exports(views, tmp_path):
     )
     torch.nn.init.constant_(model[0].weight, 1 / 3)
     images = colour(material.digits()[0][:140])
-    guard = scoreguard.fit(model, images[:100], views=views, attacks="fgsm", audit=False)
+    options = {"attacks": "fgsm", "audit": False, "texture": "median" in views}
+    guard = scoreguard.fit(model, images[:100], views=views, **options)
     deploy.export(guard, tmp_path / "guard.onnx")
     one_rank = 1.001 / (1 + len(guard.detector.calibration))
     assert_like(outputs(tmp_path / "guard.onnx", images[100:]), guard.check(images[100:]), one_rank)

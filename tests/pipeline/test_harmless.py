@@ -11,21 +11,22 @@ from scoreguard.images import harmless
 from scoreguard.scores.table import ScoreTable
 
 IMAGES = material.digits()[0]
-STRIPED = IMAGES * np.float32([1, 0] * 8)
 
 
 def test_they_are_fitted_as_clean_and_the_report_shows_the_cost(tmp_path):
-    options = {"views": ["median"], "attacks": "ddn:steps=6", "audit": False}
-    guard = scoreguard.fit(
-        material.network(), IMAGES[:200], harmless=STRIPED[100:600], out=tmp_path, **options
-    )
-    assert guard.check(STRIPED[600:]).flagged.mean() <= 0.1
-    assert guard.calibrate(IMAGES[600:]).check(STRIPED[600:]).flagged.mean() <= 0.1
-    assert guard.metrics["without_harmless"]["false_alarms_after"]["own"]["rate"] > 0.2
+    # None could be harder to let through than these.
+    odd = scoreguard.attacks.DDN(steps=6)(material.network(), IMAGES[60:500]).images
+    options = {"views": ["median"], "attacks": "ddn:steps=6", "audit": False, "out": tmp_path}
+    guard = scoreguard.fit(material.network(), IMAGES[:120], harmless=odd[:200], **options)
+    assert guard.check(odd[200:]).flagged.mean() <= 0.1
+    assert guard.calibrate(IMAGES[600:700]).check(odd[200:]).flagged.mean() <= 0.1
+    plain, own = guard.metrics["without_harmless"], guard.metrics["methods"]["views"]
+    assert plain["false_alarms_after"]["own"]["rate"] > 0.5
+    assert plain["detection_rate"]["rate"] > 0.5 > own["detection_rate"]["rate"]
     assert "What your harmless images cost" in (tmp_path / "report.html").read_text()
     table = ScoreTable.read(tmp_path / "scores.parquet")
     own = table[table.attack == "harmless:own"]
-    fresh = scoreguard.evaluate(guard, IMAGES[600:620], harmless=STRIPED[100:600], attacks="fgsm")
+    fresh = scoreguard.evaluate(guard, IMAGES[600:620], harmless=odd[:200], attacks="fgsm")
     assert fresh["methods"]["views"]["false_alarms_after"]["own"]["count"] == sum(
         own.part == "test"
     )
@@ -33,9 +34,9 @@ def test_they_are_fitted_as_clean_and_the_report_shows_the_cost(tmp_path):
 
 def test_too_few_or_a_published_method_are_refused():
     with pytest.raises(InputError, match="at least 20 distinct harmless images, not 3"):
-        scoreguard.fit(material.network(), IMAGES[:60], harmless=STRIPED[:3])
+        scoreguard.fit(material.network(), IMAGES[:60], harmless=IMAGES[:3])
     with pytest.raises(InputError, match="paper takes no harmless"):
-        scoreguard.fit(material.network(), IMAGES[:60], method="paper", harmless=STRIPED)
+        scoreguard.fit(material.network(), IMAGES[:60], method="paper", harmless=IMAGES)
 
 
 def test_a_changed_image_counts_only_while_it_is_classified_correctly(run, guard):

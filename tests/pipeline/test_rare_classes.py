@@ -30,7 +30,8 @@ class Eights(torch.nn.Module):
 @pytest.fixture(scope="module")
 def rare_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("rare")
-    return scoreguard.fit(Eights(), IMAGES[:700], IS_EIGHT[:700], views=2, out=out), out
+    options = {"views": 2, "texture": False, "out": out}
+    return scoreguard.fit(Eights(), IMAGES[:700], IS_EIGHT[:700], **options), out
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ def smooth_images(count, shape):
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 9, 70), (3, 80, 67), (4, 20, 20)])
 def test_it_learns_at_any_size_and_number_of_channels(shape):
     model, images = pooling_model(shape[0]), smooth_images(80, shape)
-    weights = training.train(Sample.read(model, images[:40], None), None, 0, False)
+    sample, for_low_rate = Sample.read(model, images[:40], None), shape[0] == 1
+    weights = training.train(sample, None, 0, False, for_low_rate)
     network = TextureNetwork.of(weights, shape[0], torch.device("cpu"))
     attacked = attacks.FGSM(epsilon=12 / 255)(model, images[40:]).images
     assert (network(attacked) > network(images[40:])).float().mean() > 0.9

@@ -58,8 +58,9 @@ def pairs():
 @pytest.mark.parametrize("kind", ATTACKED)
 def test_an_attack_on_another_reading_is_flagged(guard, pairs, kind):
     verdicts = guard.check([ATTACKED[kind](*pair) for pair in pairs])
-    word = {"orientation": "sideways", "transparency": "raw-colour", "resizing": "aliased"}
-    assert set(verdicts.reason) - {None, "scores", "texture"} == {word.get(kind, kind)}
+    word = {"orientation": "sideways", "resizing": "aliased", "frame": "frame"}.get(kind)
+    # A veiled attack is suspect in its first reading already.
+    assert set(verdicts.reason) - {None, "scores", "texture"} == {word} - {None}
     assert not any(verdicts.error)
     assert verdicts.flagged.mean() > 0.8
     np.testing.assert_array_equal(verdicts.flagged, verdicts.p_value <= 0.05)

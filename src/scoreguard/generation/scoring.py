@@ -235,7 +235,7 @@ class _Work:
         def train() -> Weights:
             sample = self.assignment.gate_training(with_harmless=name == TEXTURE)
             seed, is_low = self.assignment.seed, self.plan.is_low_rate
-            return training.train(sample, surrogate, seed, self.show, for_low_rate=is_low)
+            return training.train(sample, surrogate, seed, self.show, is_low)
 
         name = f"{name}-{surrogate.weights_digest()[:16]}" if surrogate else name
         return self.folder.trained(name, train)

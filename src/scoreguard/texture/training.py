@@ -22,7 +22,7 @@ _LONGER, _STEEPER = 2.5, 3.0
 
 
 def train(
-    sample: Sample, surrogate: Classifier | None, seed: int, show: bool, *, for_low_rate: bool
+    sample: Sample, surrogate: Classifier | None, seed: int, show: bool, for_low_rate: bool = False
 ) -> Weights:
     count, channels, height, width = sample.images.shape
     # The time follows the amount of data, as that of the rest of a fit does.
