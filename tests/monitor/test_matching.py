@@ -90,3 +90,9 @@ def test_a_flat_picture_matches_nothing_but_itself():
     found = History(10, 60).compare(entries(flat), 0)
     assert found.is_known.tolist() == [False, False, True]
     assert found.anyones.max() < 0.1
+
+
+def test_a_shift_by_part_of_a_miniatures_pixel_is_matched():
+    large = material.scenes(20, side=136)
+    first, second = (signatures.miniatures(large[..., k : k + 128, k : k + 128]) for k in (0, 2))
+    assert signatures.similarities(second, signatures.patches(first)[:, None]).mean() > 0.95

@@ -72,7 +72,19 @@ def similarities(miniatures: Floats, patches: Codes) -> Floats:
     mirrored = known.reshape(-1, _PATCH_SIDE)[:, ::-1].reshape(known.shape)
     alike = product(np.concatenate([known, mirrored], axis=-2), seen.mT)
     alike /= np.sqrt(np.maximum(spreads, 1e-10))[:, None]
-    return alike.reshape(len(band), 2, known.shape[-2], -1).max(axis=3).max(axis=1)
+    return _peaks(alike.reshape(-1, shifts**2), shifts).reshape(len(band), 2, -1).max(axis=1)
+
+
+def _peaks(maps: Floats, side: int) -> Floats:
+    """The top of each square map, by a parabola along each axis. A large picture's shift is
+    seldom a whole pixel of its miniature."""
+    rows, best = np.arange(len(maps))[:, None], maps.argmax(axis=1)[:, None]
+    steps = np.array([1, side])
+    places = best // steps % side
+    steps = steps * ((places > 0) & (places < side - 1))
+    top, before, after = (maps[rows, best + each] for each in (0, -steps, steps))
+    gains = (before - after) ** 2 / (8 * np.maximum(2 * top - before - after, 1e-6))
+    return np.minimum(top[:, 0] + gains.sum(axis=1), 1)
 
 
 def nearest_others(miniatures: Floats, most: int = 400) -> Floats:
