@@ -46,7 +46,7 @@ def low_alarm_recall(rows: Rows, decisions: Floats, fpr: float = _USUAL_RATE) ->
     """
     honest, attacked = ~rows.adversarial, rows.adversarial
 
-    def threshold(kind: int) -> Floats:
+    def threshold(kind: np.int64) -> Floats:
         values = decisions[honest & (rows.changed == kind)]
         rate = min(max(fpr, _FEWEST_ALARMS / len(values)), _USUAL_RATE)
         rate *= HARMLESS_ALLOWANCE if kind else 1

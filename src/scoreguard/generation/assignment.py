@@ -89,7 +89,7 @@ class Assignment:
         for kind in () if self.as_in_paper else harmless.KINDS:
             share = self.harmless_shares.get(kind)
             shares = {FIT: share} if share else {}
-            shares[TEST] = _MOST_CHANGED / max((self.parts == TEST).sum(), 1)
+            shares[TEST] = _MOST_CHANGED / max(int((self.parts == TEST).sum()), 1)
             whole.append((replace(plain, name=HARMLESS + kind), self._draw(kind, everyone, shares)))
         for recipe in recipes:
             attacked = replace(plain, name=recipe.name, attack=recipe.attack)
