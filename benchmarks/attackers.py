@@ -12,7 +12,7 @@ from scoreguard import Classifier, attacks
 STANDARD = "standard"
 IMAGENET_SURROGATES = {
     "resnet50": "timm:resnet50.a1_in1k",
-    "vit": "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "vit": material.VIT,
 }
 # How many correctly classified images each kind of attack gets. Short is at most 20 steps.
 SIZES = {

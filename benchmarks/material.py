@@ -1,10 +1,12 @@
 """The models and images that the benchmarks share, and where their results go."""
 
 import functools
+import io
 import os
 import platform
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from dataclasses import replace
@@ -24,9 +26,12 @@ from scoreguard.scores.table import ScoreTable
 
 SHARED = Path(os.environ.get("SCOREGUARD_SHARED", Path(__file__).parents[2] / "shared"))
 WORK = Path(__file__).with_name("work")
+RELEASE = "b50d0b5"
 TIMM = "timm:resnet18.a1_in1k"
+VIT = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+"""No default was chosen on it."""
 ANIMALS = Path(__file__).with_name("animals.py")
-PHOTO_MODELS = {"imagenet": TIMM, "animals": f"{ANIMALS}:mobilenet"}
+PHOTO_MODELS = {"imagenet": TIMM, "animals": f"{ANIMALS}:mobilenet", "vit": VIT}
 CIFAR_MODELS = ("resnet20", "resnet56", "resnet18")
 
 # Defaults were chosen on CIFAR-10 test images 6,900 and up, which no benchmark reads.
@@ -47,9 +52,9 @@ def module(name):
     """The model as its user would run it: a frozen module on images in [0, 1]."""
     import cifar
 
-    if name != "imagenet":
+    if name not in PHOTO_MODELS:
         return getattr(cifar, name)().requires_grad_(False)
-    loaded = Classifier(TIMM)
+    loaded = Classifier(PHOTO_MODELS[name])
     normalise = cifar.Normalize(list(loaded.inputs.mean), list(loaded.inputs.std))
     return torch.nn.Sequential(normalise, loaded.network).eval().requires_grad_(False)
 
@@ -110,7 +115,15 @@ def record(name, results):
     (WORK / f"{name}.json").write_text(to_text({**machine, "results": results}, indent=1))
 
 
-def command(*arguments, stdout=None):
+def released():
+    """The environment in which `python -m scoreguard` is version 0.2.0."""
+    if not (folder := WORK / RELEASE).exists():
+        packed = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=WORK.parents[1])
+        tarfile.open(fileobj=io.BytesIO(packed)).extractall(folder)  # noqa: SIM115
+    return os.environ | {"PYTHONPATH": str(folder / "src")}
+
+
+def command(*arguments, stdout=None, env=None):
     """Run the command line. Returns its seconds and its peak memory in MB."""
     # A small parent in between, since a child starts with its parent's peak as its own.
     watcher = (
@@ -122,7 +135,7 @@ def command(*arguments, stdout=None):
     with tempfile.NamedTemporaryFile("r") as peak:
         words = [sys.executable, "-c", watcher, peak.name, sys.executable, "-m", "scoreguard"]
         words += map(str, arguments)
-        _, seconds = timed(lambda: subprocess.run(words, stdout=stdout, check=True))
+        _, seconds = timed(lambda: subprocess.run(words, stdout=stdout, env=env, check=True))
         return {"seconds": seconds, "megabytes": int(peak.read()) / 1024}
 
 
@@ -150,16 +163,20 @@ def default_fit(name, *options):
     return fit_once("".join(["fit-", name, *options]), name, *options)
 
 
-def fit_once(title, name, *options):
+def fit_once(title, name, *options, env=None):
     """The folder of `scoreguard fit` with no other option. It is run, and timed, once."""
     out = WORK / title
     if not (out / "detector.safetensors").exists():
         given = ["--model", model_name(name), "--data", fitting_file(name), *options]
         given += ["--no-labels"] * (name == "animals")  # The file has ImageNet's.
-        cost = command("fit", *given, "--out", out)
+        cost = command("fit", *given, "--out", out, env=env)
         print(f"{out.name}: {cost['seconds']:.0f} s, {cost['megabytes']:.0f} MB")
         record(out.name, cost)
     return out
+
+
+def released_fit(name):
+    return fit_once(f"released-{name}", name, env=released())
 
 
 def training_images(name):

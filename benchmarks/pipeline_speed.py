@@ -4,14 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import material
 import torch
 
 import scoreguard
 from scoreguard.images.decode import encode
-from scoreguard.scores.table import ScoreTable
 
 
 def quickest(work, repeats=3):
@@ -29,30 +27,10 @@ def start_up():
     )
 
 
-def checking():
-    """`guard.check` against the bare model at its best batch size, without gradients."""
-    for name, counts in {"resnet20": (1, 512), "resnet18": (1, 512), "imagenet": (1, 32)}.items():
-        run, model = material.default_fit(name), material.module(name)
-        four = scoreguard.load(run / "detector.safetensors", material.model_name(name))
-        table = ScoreTable.read(run / "scores.parquet")
-        detector = material.detector(table.with_views([0]), networks=four.detector.networks)
-        observer = replace(four.observer, views=four.observer.views[:1])
-        one = replace(four, detector=detector, observer=observer)
-        for count in counts:
-            images, _ = material.tensors(name, range(count))
-            sizes, repeats = (4, 16) if name == "imagenet" else (64, 256), 2 if count > 1 else 20
-            with torch.no_grad():
-                bare = min(
-                    quickest(lambda b=images.split(size), m=model: list(map(m, b)), repeats)  # noqa: B008
-                    for size in sizes
-                )
-            ratios = [
-                quickest(lambda g=g, x=images: g.check(x), repeats) / bare for g in (one, four)
-            ]
-            print(
-                f"{name}, {count} images: bare {1000 * bare / count:.2f} ms each; one view "
-                f"({one.views[0]}) {ratios[0]:.2f}x, {len(four.views)} views {ratios[1]:.2f}x"
-            )
+def fitting():
+    """Each default fit beside that of version 0.2.0."""
+    for name in ("resnet20", "resnet18", "imagenet"):
+        material.released_fit(name), material.default_fit(name)
 
 
 def papers_recipe():
@@ -119,5 +97,5 @@ def memory():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("start_up", "checking", "papers_recipe", "memory"):
+    for part in sys.argv[1:] or ("start_up", "fitting", "papers_recipe", "memory"):
         globals()[part]()

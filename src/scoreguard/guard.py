@@ -32,6 +32,8 @@ from scoreguard.views.naming import Views, saved_views
 from scoreguard.views.readings import Checker
 
 Stream = Iterator[tuple[list[str], Verdicts]]
+_BATCHES = 4
+"""Of the model's batches in one of a stream, so that decoding can run ahead of the model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,13 +124,13 @@ class Guard(Checker):
                 notify(str(passed_over))
         else:
             opened = open_images(images, channels=self.runner.frame.channels)
-            yield from opened.parts(self.runner.batch_size)
+            yield from opened.parts(_BATCHES * self.runner.batch_size)
 
     def batches_under(
         self, paths: Iterable[PathLike], passed_over: PassedOver
     ) -> Iterator[ImageSet]:
         """Of files and everything in folders, without listing them first."""
-        size, channels, count = self.runner.batch_size, self.runner.frame.channels, 0
+        size, channels, count = _BATCHES * self.runner.batch_size, self.runner.frame.channels, 0
         for part in open_everything(map(Path, paths), size, channels, passed_over):
             count += len(part)
             yield from part.parts(size)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,10 +109,8 @@ class APGD(FixedBudgetAttack):
     def _loss(self, logits: Tensor, state: _State, rival: Tensor) -> Tensor:
         if self.loss == "ce":
             return log_odds(logits, state.goals)
-        if state.is_targeted:
-            lead = margin(logits, state.goals)
-        else:
-            lead = (logits.gather(1, rival) - logits.gather(1, state.labels[:, None]))[:, 0]
+        lead = (logits.gather(1, rival) - logits.gather(1, state.labels[:, None]))[:, 0]
+        lead = lead.where(state.goals >= 0, margin(logits, state.goals))
         if logits.shape[1] < 4:  # The ratio needs four classes.
             return lead
         top = logits.topk(4).values
@@ -120,15 +119,16 @@ class APGD(FixedBudgetAttack):
     def _keep(self, target: Target, state: _State, seems_wrong: Tensor, is_peak: Tensor) -> None:
         """`best` is the peak until an image fools the model as it will be handed back."""
         state.best = state.peak.where(each(~state.found), state.best)
-        rows = (seems_wrong & (is_peak | ~state.found)).nonzero()[:, 0]
-        if not len(rows):
-            return
+        wanted = seems_wrong & (is_peak | ~state.found)
+        # Asking a GPU which rows are wanted would stall it, so there all are tried.
+        rows: Any = wanted.nonzero()[:, 0] if wanted.is_cpu else slice(None)
         images = state.current[rows]
         if self.quantize:
             images = round_within_box(images, state.originals[rows], self.epsilon)
-        works = target.is_adversarial(images, state.goals[rows])
-        state.queries = state.queries.index_add(0, rows, torch.ones_like(rows))
-        state.best[rows[works]], state.found[rows[works]] = images[works], True
+        works = target.is_adversarial(images, state.goals[rows]) & wanted[rows]
+        state.queries = state.queries + wanted
+        state.best[rows] = images.where(each(works), state.best[rows])
+        state.found[rows] |= works
 
     def _checkpoint(self, state: _State, gradient: Tensor, position: Tensor) -> Tensor:
         """Halve the steps that have stalled. Returns the gradient at the point to go on from."""

@@ -10,6 +10,7 @@ from scoreguard.attacks.base import FixedBudgetAttack
 from scoreguard.attacks.geometry import box, each, round_within_box, squares
 from scoreguard.attacks.target import Search, Target, margin
 from scoreguard.errors import InputError
+from scoreguard.models.constants import constant
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 """The queries, of 10,000, after which the square's area is halved."""
@@ -60,7 +61,7 @@ class Square(FixedBudgetAttack):
     def step(self, target: Target, state: _State) -> None:
         channels, height, width = state.originals.shape[1:]
         progress = state.queries[:, None] * (10_000 / self.steps)
-        area = self.area / 2 ** (progress > progress.new_tensor(_HALVINGS)).sum(dim=1)
+        area = self.area / 2 ** (progress > constant(progress, torch.tensor, _HALVINGS)).sum(dim=1)
         side = (area * height * width).sqrt().round().clamp(1, min(height, width))
         draws = target.draws(state, 2 + channels)
         inside, is_up = squares(draws[:, :2], side, height, width), draws[:, 2:, None, None] < 0.5

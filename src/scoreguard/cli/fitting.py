@@ -33,6 +33,10 @@ def fit(
     limit: o.Limit = None,
     method: Annotated[str, Option(help="views, paper, margin or feature-squeezing.")] = "views",
     views: Annotated[str, Option(help="How many to choose, or names and file.py:function.")] = "4",
+    max_cost: Annotated[
+        float | None,
+        Option(help="The most a check may cost, in multiples of the model's time."),
+    ] = None,
     attacks: o.Attacks = None,
     adversarial: o.Adversarial = None,
     surrogate: o.Surrogates = None,
@@ -55,7 +59,7 @@ def fit(
     """Fit and calibrate a detector, and write it with its report. The same command resumes."""
     import scoreguard
 
-    on_images: Any = {"limit": limit, "attacks": attacks, "ray": ray}
+    on_images: Any = {"limit": limit, "attacks": attacks, "ray": ray, "max_cost": max_cost}
     on_images |= {"harden": harden, "harden_steps": harden_steps, "harmless": harmless}
     if harden_epsilon:
         on_images["harden_epsilon"] = o.number(harden_epsilon)

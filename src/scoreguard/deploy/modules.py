@@ -59,7 +59,14 @@ class _Decision(nn.Module):
         outputs = outputs.to(detector.calibration.device, torch.float32)
         # The features run in float32, since onnxruntime lacks some of them in float64.
         single = detector.converted(Tensor.float)
-        detector = replace(detector, features=single.features, recovery=single.recovery)
+        screen = (
+            detector.screen
+            and single.screen
+            and replace(detector.screen, features=single.screen.features)
+        )
+        detector = replace(
+            detector, features=single.features, recovery=single.recovery, screen=screen
+        )
         gates = {name: scores.to(outputs.device) for name, scores in gates.items()}
         logits = to_logits(outputs, detector.provenance.output)
         scores = detector.by_gate(logits, gates, labels := logits[:, 0].argmax(dim=1))

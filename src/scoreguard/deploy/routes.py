@@ -20,12 +20,13 @@ from scoreguard.deploy.callers import Callers, alarm_routes
 from scoreguard.deploy.gate import Gate, error_response
 from scoreguard.deploy.open_inference import HEADER_LENGTH, MODEL, VERSION
 from scoreguard.deploy.prometheus import Meters
-from scoreguard.deploy.uploads import LIGHT, Lane, read_uploads, weigh
+from scoreguard.deploy.uploads import LARGE, LIGHT, Lane, read_uploads, weigh
 from scoreguard.deploy.verdict_log import VerdictLog
 from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import InputError, ScoreguardError, StoreError
 from scoreguard.files import PathLike
 from scoreguard.guard import Guard
+from scoreguard.images.ahead import THREADS
 from scoreguard.images.arrays import from_array
 from scoreguard.images.image_set import ImageSet
 from scoreguard.monitor.monitor import Monitor
@@ -47,7 +48,7 @@ def application(
     monitor, guard = (guard, guard.guard) if isinstance(guard, Monitor) else (None, guard)
     meters = Meters(guard.detector.fpr, monitor)
     journal = None if log is None else VerdictLog(log, meters.lost_log_writes.inc)
-    # Large and animated pictures are decoded one at a time in lanes of their own, which take
+    # Large and animated pictures are decoded a few at a time in lanes of their own, which take
     # turns at the model with everything else.
     guard = replace(guard, runner=copy.copy(guard.runner))
     guard.runner.turn = FairLock()
@@ -60,6 +61,7 @@ def application(
     lanes: dict[Lane, Batcher] = defaultdict(lambda: Batcher(files, 1, meters.batches.inc))
     size = max_batch or max(guard.runner.batch_size // 2, 1)
     lanes[LIGHT] = Batcher(files, size, meters.batches.inc)
+    lanes[LARGE] = Batcher(files, min(size, THREADS), meters.batches.inc)
     readers, outputs = (
         ThreadPoolExecutor(2),
         open_inference.outputs(is_monitored=monitor is not None),

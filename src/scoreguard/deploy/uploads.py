@@ -27,6 +27,7 @@ _SMALL_PIXELS = 2**18
 Lane = tuple[bool, bool]
 """Whether a request holds a large picture, and whether an animated one."""
 LIGHT: Lane = (False, False)
+LARGE: Lane = (True, False)
 
 
 @dataclass

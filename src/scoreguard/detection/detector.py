@@ -12,13 +12,14 @@ from scoreguard.detection import layout, storage
 from scoreguard.detection.attack_scores import AttackScores
 from scoreguard.detection.calibration import raised_for, require_enough
 from scoreguard.detection.evening import class_shifts
-from scoreguard.detection.gates import COPY, SCORES, Columns, joined
+from scoreguard.detection.gates import COPY, SCORES, TEXTURE, Columns, joined
 from scoreguard.detection.likeness import Likeness
 from scoreguard.detection.methods import METHODS, Method, method_for
 from scoreguard.detection.recovery import Recovery, fit_recovery
 from scoreguard.detection.scorer import Scorer
+from scoreguard.detection.screening import PASSES, fit_screen
 from scoreguard.detection.splits import split_table
-from scoreguard.detection.svm import Tuning
+from scoreguard.detection.svm import SVM, Tuning
 from scoreguard.detection.validation import validated_gates
 from scoreguard.detection.verdicts import ERROR, Verdicts
 from scoreguard.errors import DetectorFileError, describe
@@ -105,6 +106,10 @@ class Detector(Scorer):
             found = replace(tuning, C=getattr(rule, "C", None), gamma=getattr(rule, "gamma", None))
             gates = validated_gates(fitting, method, found, networks)
         _, passes, classes = table.logits.shape
+        # An attack that is made to survive the first view is left to the texture gate.
+        share, screen = tuning.passes_on or (0 if TEXTURE in gates else 1), None
+        if share < 1 and passes > PASSES and isinstance(rule, SVM):
+            screen = fit_screen(fitting, method, rule, gates, tuning)
         detector = Detector(
             method=method.name,
             fpr=fpr,
@@ -121,6 +126,7 @@ class Detector(Scorer):
             ),
             recovery=Recovery.plain(passes),
             gates=gates,
+            screen=screen,
         )
         # Beside a copy, an attacker who knows the detector would aim at the most lenient class.
         if method.takes_gates and COPY not in gates and not tuning.for_accuracy:

@@ -11,7 +11,9 @@ from scoreguard.detection.likeness import Likeness
 from scoreguard.detection.methods import METHODS
 from scoreguard.detection.recovery import Recovery
 from scoreguard.detection.scorer import FITTED
+from scoreguard.detection.screening import Screen
 from scoreguard.detection.storage import NETWORKS, Arrays, Header
+from scoreguard.detection.svm import SVM
 from scoreguard.scores.kinds import Array
 
 _FACTS, _PLAIN = ("method", "fpr", "classes", "passes"), ("calibration", "shifts", "harmless")
@@ -20,6 +22,9 @@ _FACTS, _PLAIN = ("method", "fpr", "classes", "passes"), ("calibration", "shifts
 def laid_out(fields: Mapping[str, Any]) -> tuple[Header, Arrays]:
     parts = {name: vars(fields[name]) for name in (*FITTED, "likeness") if fields[name]}
     parts["flawed"], attacked = fields["flawed"], fields["attacked"]
+    if screen := fields["screen"]:
+        parts["screen.features"], parts["screen.rule"] = vars(screen.features), vars(screen.rule)
+        parts["screen.exit"] = {"limit": screen.limit, "width": screen.width}
     for name, gate in fields["gates"].items():
         parts[f"gates.{name}"] = {k: v for k, v in vars(gate).items() if k != "network"}
         parts[NETWORKS + name] = gate.network
@@ -35,7 +40,12 @@ def gathered(header: Header, arrays: Arrays) -> dict[str, Any]:
         return {name: values if values.ndim else float(values) for name, values in named.items()}
 
     method, recovery, likeness = METHODS[header.method], part("recovery."), part("likeness.")
+    screen = None
+    if bounds := part("screen.exit."):
+        fitted = method.features(**part("screen.features.")), SVM(**part("screen.rule."))
+        screen = Screen(*fitted, **bounds)
     return {
+        "screen": screen,
         **{name: getattr(header, name) for name in _FACTS},
         "shifts": np.zeros(header.classes),
         **{name: arrays[name] for name in _PLAIN if name in arrays},

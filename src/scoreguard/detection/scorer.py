@@ -12,6 +12,7 @@ from scoreguard.detection.calibration import is_flagged, p_values
 from scoreguard.detection.gates import COPY, SCORES, Columns, Gate, joined, scores_of
 from scoreguard.detection.methods.base import Fitted
 from scoreguard.detection.recovery import Recovery
+from scoreguard.detection.screening import PASSES, Screen
 from scoreguard.detection.search import in_parallel
 from scoreguard.detection.training import in_blocks
 from scoreguard.scores.kinds import Array
@@ -39,6 +40,7 @@ class Scorer:
     recovery: Recovery
     gates: Mapping[str, Gate] = field(default_factory=dict)
     """The tests that its score joins. Empty where the class scores are the only one."""
+    screen: Screen | None = None
 
     @property
     def threshold(self) -> float:
@@ -93,6 +95,15 @@ class Scorer:
         starts = range(0, max(len(logits), 1), _ROWS_PER_THREAD)
         return {**scores_of(columns, logits), SCORES: np.concatenate(in_parallel(thread, starts))}
 
+    def needs_views(self, logits: NDArray[Any], columns: Columns) -> NDArray[np.bool_]:
+        """From the first view: whether the others count for a NumPy row's score or its label."""
+        assert self.screen is not None
+        with np.errstate(all="ignore"):
+            early = in_blocks(self._early_score, logits)
+            scores = {**scores_of(columns, logits), SCORES: early}
+            is_flagged = self.verdict(self.combined(scores, logits[:, 0].argmax(axis=1)))[1]
+        return is_flagged | (early > self.screen.limit)
+
     def likeliest(
         self, logits: NDArray[Any], columns: Columns, is_suspect: NDArray[np.bool_]
     ) -> NDArray[np.int64]:
@@ -110,7 +121,12 @@ class Scorer:
             arrays = {k: convert(v) for k, v in vars(part).items() if getattr(v, "shape", ())}
             return replace(part, **arrays)
 
-        return replace(each(self), **{name: each(vars(self)[name]) for name in FITTED})
+        def whole(owner: Any) -> Any:
+            return replace(
+                each(owner), **{k: each(v) for k, v in vars(owner).items() if k in FITTED}
+            )
+
+        return replace(whole(self), screen=self.screen and whole(self.screen))
 
     def _voters(self, logits: Array, columns: Columns) -> Array:
         xp, logits = array_namespace(logits), logits[:, : self.passes]
@@ -118,9 +134,21 @@ class Scorer:
             return logits
         return xp.concat([logits, xp.astype(columns[COPY][:, None], logits.dtype)], axis=1)
 
+    def _applied(self, fitted: Any, logits: Array) -> Array:
+        xp = array_namespace(logits)
+        return fitted.rule(xp.astype(fitted.features(logits), self.calibration.dtype))
+
+    def _early_score(self, logits: Array) -> Array:
+        return self._applied(self.screen, logits[:, :PASSES])
+
     def _own_score(self, logits: Array) -> Array:
         xp = array_namespace(logits)
-        score = self.rule(xp.astype(self.features(logits), self.calibration.dtype))
+        if screen := self.screen:
+            score = self._early_score(logits)
+            if not (isinstance(score, np.ndarray) and (score <= screen.limit).all()):
+                score = screen.blend(score, self._applied(self, logits))
+        else:
+            score = self._applied(self, logits)
         is_sane = xp.all(
             xp.reshape(xp.abs(logits) < _LARGEST_LOGIT, (-1, self.passes * self.classes)), axis=1
         )

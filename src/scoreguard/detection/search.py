@@ -78,7 +78,13 @@ def fit_svm(
 
 def quick_quality(rows: Rows, quality: Quality) -> float:
     """Cross-validated quality at one middling C and gamma, for comparing sets of features."""
-    return quality(rows, _held_out(rows, [3.0], 0.3 / _variance(rows), 160)[0])
+    C, gamma = middling(rows)
+    return quality(rows, held_out(rows, [C], gamma, 160)[0])
+
+
+def middling(rows: Rows) -> tuple[float, float]:
+    """A C and a gamma that are seldom far from the best."""
+    return 3.0, 0.3 / _variance(rows)
 
 
 def in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -102,13 +108,13 @@ def _best(
     quality: Quality,
     landmarks: int | None,
 ) -> tuple[float, float]:
-    decisions = in_parallel(lambda gamma: _held_out(rows, costs, gamma, landmarks), gammas)
+    decisions = in_parallel(lambda gamma: held_out(rows, costs, gamma, landmarks), gammas)
     table = np.array([[quality(rows, row) for row in each] for each in decisions])
     gamma, cost = divmod(int(np.argmax(table)), len(costs))
     return costs[cost], gammas[gamma]
 
 
-def _held_out(rows: Rows, costs: Sequence[float], gamma: float, landmarks: int | None) -> Floats:
+def held_out(rows: Rows, costs: Sequence[float], gamma: float, landmarks: int | None) -> Floats:
     """Each row's decision value from the folds that did not see it, for each cost."""
     decisions = np.zeros((len(costs), len(rows)))
     for fitting, held in _folds(rows):

@@ -42,6 +42,8 @@ class Tuning:
     """Aim at accuracy, as the paper measures it, and not at few false alarms."""
     keeps_gates: bool = False
     """Keep the networks' gates whatever validation says of them."""
+    passes_on: float | None = None
+    """The share of clean images that get more than the first view. By default it is validated."""
 
     def __post_init__(self) -> None:
         if (self.C is None) != (self.gamma is None):

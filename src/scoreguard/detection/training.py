@@ -37,7 +37,9 @@ def spread_sample(values: NDArray[Any]) -> NDArray[np.float64]:
     return values[:: max(1, values.size // _SAMPLE_VALUES)].astype(np.float64)
 
 
-def usable_rows(table: ScoreTable, with_harmless: bool, width: int, seed: int) -> ScoreTable:
+def usable_rows(
+    table: ScoreTable, with_harmless: bool, width: int, seed: int, most: int = search.MAX_ROWS
+) -> ScoreTable:
     """The clean rows and successful attacks, as many as are worth fitting `width` features on."""
     table = table[
         table.success & table.is_finite & (with_harmless | table.is_clean | table.is_attacked)
@@ -48,7 +50,7 @@ def usable_rows(table: ScoreTable, with_harmless: bool, width: int, seed: int) -
             f"fitting needs at least {FEWEST_ROWS} clean and {FEWEST_ROWS} successfully attacked "
             f"images, and has {clean} and {attacked}; use more images or stronger attacks"
         )
-    return _thinned(table, min(search.MAX_ROWS, max(_MOST_FEATURE_VALUES // width, 2000)), seed)
+    return _thinned(table, min(most, max(_MOST_FEATURE_VALUES // width, 2000)), seed)
 
 
 def weighted_rows(table: ScoreTable, features: Floats) -> Rows:

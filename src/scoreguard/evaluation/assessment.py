@@ -1,14 +1,12 @@
-"""What a report needs the model for: sample attacks, other readings, and the time of a check."""
+"""What a report needs the model for: sample attacks, other readings, and facts about it."""
 
-import time
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from scoreguard.attacks.driver import run
+from scoreguard.evaluation.cost import model_and_check
 from scoreguard.evaluation.metrics import Example, Metrics, ModelFacts
 from scoreguard.evaluation.rates import rate
 from scoreguard.generation.scoring import Scored
@@ -23,7 +21,8 @@ def completed(metrics: Metrics, checker: Checker, scored: Scored) -> Metrics:
     """The score table's metrics, with what only the model and the files can show."""
     images, own = scored.survey.images, metrics.own
     rows = scored.survey.rows[scored.parts == TEST].tolist()
-    if rows := [row for row in rows if has_several(images.fetch(row)[0], checker.runner.frame)]:
+    found = images.each(partial(has_several, frame=checker.runner.frame), rows)
+    if rows := [row for row, (answer, _) in zip(rows, found, strict=True) if answer]:
         alarms = rate(checker.files(images, rows).flagged)
         own = replace(own, false_alarms_after={**own.false_alarms_after, "readings": alarms})
     facts, methods = _model_facts(checker, scored.survey), {**metrics.methods, metrics.method: own}
@@ -53,22 +52,13 @@ def gallery(checker: Checker, scored: Scored) -> list[Example]:
 
 
 def _model_facts(checker: Checker, survey: Survey) -> ModelFacts:
-    runner = checker.runner
-    pixels = survey.images.read(survey.rows[: runner.batch_size], runner.frame).pixels
-    images = torch.from_numpy(pixels).to(runner.device)
-
-    def milliseconds(work: Callable[[slice], Any]) -> float:
-        runner.in_batches(work, len(pixels))
-        start = time.perf_counter()
-        runner.in_batches(work, len(pixels))
-        return 1000 * (time.perf_counter() - start) / len(pixels)
-
+    runner, (model, check) = checker.runner, model_and_check(checker, survey)
     return ModelFacts(
         name=survey.classifier.name,
         accuracy=survey.accuracy,
         output=runner.output,
         has_gradients=runner.has_gradients,
         device=str(runner.device),
-        model_milliseconds=milliseconds(lambda rows: runner.adapter(images[rows]).cpu()),
-        check_milliseconds=milliseconds(lambda rows: checker.pixels(pixels[rows])),
+        model_milliseconds=model,
+        check_milliseconds=check,
     )

@@ -15,7 +15,7 @@ from scoreguard.detection.svm import Tuning
 from scoreguard.evaluation import metrics as m
 from scoreguard.evaluation.attackers import by_attacker, flagged_at, mean_over
 from scoreguard.evaluation.outlook import operating_points
-from scoreguard.evaluation.rates import auroc, rate
+from scoreguard.evaluation.rates import Rate, auroc, rate
 from scoreguard.scores.kinds import Array
 from scoreguard.scores.sides import RARE, sides_of, with_rare_classes
 from scoreguard.scores.table import CALIBRATION, FIT, HARMLESS, OWN, OWN_HARMLESS, TEST, ScoreTable
@@ -30,14 +30,12 @@ def fit_beside_baselines(
     table: ScoreTable,
     method: Method,
     fpr: float,
-    seed: int,
+    tuning: Tuning,
     networks: Mapping[str, Mapping[str, Array]] | None = None,
 ) -> tuple[Detector, m.Metrics]:
     """The detector asked for, and its metrics beside those of the baselines."""
     names = dict.fromkeys([*BASELINES, method.name])
-    detectors = {
-        name: Detector.from_table(table, name, fpr, Tuning(seed), networks) for name in names
-    }
+    detectors = {name: Detector.from_table(table, name, fpr, tuning, networks) for name in names}
     chosen = detectors[method.name]
     notices = [_UNUSED.format(name) for name in networks or () if name not in chosen.gates]
     for notice in notices:
@@ -46,11 +44,11 @@ def fit_beside_baselines(
 
 
 def without_harmless(
-    table: ScoreTable, networks: Mapping[str, Mapping[str, Array]], like: Detector, seed: int
+    table: ScoreTable, networks: Mapping[str, Mapping[str, Array]], like: Detector, tuning: Tuning
 ) -> m.MethodMetrics:
     """Of a detector that is only measured on the user's harmless images."""
     others = table[table.attack != OWN_HARMLESS]
-    plain = Detector.from_table(others, like.method, like.fpr, Tuning(seed), networks)
+    plain = Detector.from_table(others, like.method, like.fpr, tuning, networks)
     return measure(table, plain).own
 
 
@@ -64,6 +62,7 @@ def measure(table: ScoreTable, chosen: Detector, compared: Sequence[Detector] = 
         fpr=chosen.fpr,
         views=chosen.provenance.views,
         passes_per_image=chosen.passes,
+        early_exits=_early_exits(test[test.is_clean], chosen),
         gates=list(chosen.gates) or [SCORES],
         images={
             FIT: int((table.is_clean & (table.part == FIT)).sum()),
@@ -78,6 +77,10 @@ def measure(table: ScoreTable, chosen: Detector, compared: Sequence[Detector] = 
         operating_points=operating_points(test, chosen),
         rare_classes=list(map(chosen.provenance.class_name, table.provenance.rare or ())),
     )
+
+
+def _early_exits(clean: ScoreTable, detector: Detector) -> Rate | None:
+    return rate(~detector.needs_views(clean.logits, clean.gates)) if detector.screen else None
 
 
 def _attack(table: ScoreTable, name: str) -> m.AttackFacts:

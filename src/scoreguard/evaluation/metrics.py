@@ -139,6 +139,8 @@ class Metrics(Struct, frozen=True, omit_defaults=True):
     methods: dict[str, MethodMetrics]
     notices: list[str]
     gates: list[str] = []
+    early_exits: Rate | None = None
+    """The clean images that take two passes and no more."""
     classes: int | None = None
     rare_classes: list[str] = []
     protected: list[str] = []

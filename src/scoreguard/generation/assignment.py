@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +24,20 @@ from scoreguard.texture.training import MOST_PIXELS
 Mask = NDArray[np.bool_]
 _FEWEST_PER_PART = 40
 """Every attack gets this many images of a part, if it has them, whatever its share."""
-_MOST_COPIES, _MOST_CHANGED = 8, 400
+_MOST_COPIES = 8
+
+
+class _Sizes(NamedTuple):
+    """Numbers of images, beyond which more were seen to add time and little else."""
+
+    trial: int
+    changed: int
+    """Of the test part, for each harmless change."""
+    fitted: int
+    """Of more fitting images, the attacked and changed ones grow as the root of their number."""
+
+
+_SMALL, _LARGE = _Sizes(200, 250, 300), _Sizes(80, 100, 100)
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Assignment:
     as_in_paper: bool
     harmless_shares: Mapping[str, float]
     """The share of the fitting images that get each harmless change."""
+    is_low_rate: bool
 
     @property
     def scarce(self) -> Sequence[int]:
@@ -68,8 +83,9 @@ class Assignment:
         fields = ((each.images, each.labels, each.logits) for each in samples)
         return Sample(survey.runner, *map(torch.cat, zip(*fields, strict=True)))
 
-    def trial(self, most: int) -> NDArray[np.int64]:
+    def trial(self) -> NDArray[np.int64]:
         """The fitting images on which views are chosen."""
+        most = self._sizes.trial * (3 if self.as_in_paper else 2 if self._needs_all else 1)
         rng, fitting = np.random.default_rng(self.seed), self.parts == FIT
         trial = rng.permutation(self.survey.rows[fitting])[:most]
         if self.scarce:
@@ -80,16 +96,22 @@ class Assignment:
         return trial
 
     def shards(
-        self, recipes: Sequence[Recipe], sources: Sequence[int] | NDArray[np.int64], *, invert: bool
+        self,
+        recipes: Sequence[Recipe],
+        sources: Sequence[int] | NDArray[np.int64],
+        size: int,
+        *,
+        invert: bool,
     ) -> Iterator[Shard]:
-        """The work on `sources` or, with `invert`, on all other images."""
+        """The work on `sources` or, with `invert`, on all other images, `size` at a time."""
         survey, everyone = self.survey, np.ones(len(self.survey), dtype=bool)
-        plain = Shard(CLEAN, None, survey.rows, survey.rows, survey.labels, self.parts, self.seed)
+        columns = survey.rows, survey.rows, survey.labels, self.parts, survey.logits
+        plain = Shard(CLEAN, None, *columns, self.seed)
         whole = [(plain, everyone)]
         for kind in () if self.as_in_paper else harmless.KINDS:
             share = self.harmless_shares.get(kind)
-            shares = {FIT: share} if share else {}
-            shares[TEST] = _MOST_CHANGED / max(int((self.parts == TEST).sum()), 1)
+            shares = {FIT: share * self._thinning} if share else {}
+            shares[TEST] = self._sizes.changed / max(int((self.parts == TEST).sum()), 1)
             whole.append((replace(plain, name=HARMLESS + kind), self._draw(kind, everyone, shares)))
         for recipe in recipes:
             attacked = replace(plain, name=recipe.name, attack=recipe.attack)
@@ -97,15 +119,27 @@ class Assignment:
                 (replace(attacked, copy=n), rows) for n, rows in enumerate(self._victims(recipe))
             ]
         for own in self.own:
-            columns = own.survey.rows, own.sources, own.labels, own.parts
+            columns = own.survey.rows, own.sources, own.labels, own.parts, own.survey.logits
             chosen = (own.parts != CALIBRATION) | (own.name != OWN)
             whole.append((Shard(own.name, None, *columns, self.seed), chosen))
-        # The size depends on the images alone, so that a run can resume on another device.
-        size = min(max(2**19 // math.prod(survey.runner.frame.size), 32), 512)
         for shard, chosen in whole:
             rows = np.flatnonzero(chosen & np.isin(shard.sources, sources, invert=invert))
             for part in np.array_split(rows, math.ceil(len(rows) / size)) if len(rows) else ():
                 yield shard.select(part)
+
+    @property
+    def _sizes(self) -> _Sizes:
+        return _SMALL if self.survey.runner.frame.is_small else _LARGE
+
+    @property
+    def _needs_all(self) -> bool:
+        """Whether a few of the images decide the result."""
+        return bool(self.scarce) or self.is_low_rate or self.as_in_paper
+
+    @property
+    def _thinning(self) -> float:
+        count = max(int((self.parts == FIT).sum()), 1)
+        return 1 if self._needs_all else min((self._sizes.fitted / count) ** 0.5, 1)
 
     def _on(self, side: str | None) -> Mask:
         is_rare = np.isin(self.survey.labels, self.rare)
@@ -117,7 +151,9 @@ class Assignment:
         own_side = eligible & self._on(recipe.side)
         parts = (FIT, TEST) if recipe.is_fitted else (TEST,)
         if recipe.side != RARE and not self.survey.protected:
-            return [self._draw(recipe.name, own_side, dict.fromkeys(parts, recipe.share))]
+            fitted = recipe.share * (self._thinning if recipe.share < 1 else 1)
+            shares = {part: fitted if part == FIT else recipe.share for part in parts}
+            return [self._draw(recipe.name, own_side, shares)]
         own, others = int(own_side.sum()), int((eligible & ~own_side).sum())
         wanted = recipe.share * max(others / 2 / max(own, 1), bool(self.survey.protected))
         copies = min(max(math.ceil(wanted), 1), _MOST_COPIES)

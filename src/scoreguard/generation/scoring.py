@@ -23,7 +23,7 @@ from scoreguard.generation.own_images import read_harmless, read_own_attacks
 from scoreguard.generation.ray_workers import ray_workers
 from scoreguard.generation.run_folder import RunFolder
 from scoreguard.generation.settings import Settings
-from scoreguard.generation.shards import Shard, Workers, local_workers
+from scoreguard.generation.shards import Shard, Workers, local_workers, shard_size
 from scoreguard.generation.survey import Survey
 from scoreguard.hardening.recipe import Hardening
 from scoreguard.models.classifier import Classifier
@@ -112,7 +112,14 @@ def generate(
     rare = rare_classes(survey.labels) if plan.rare is None else plan.rare
     rare = [] if survey.protected else rare
     assignment = Assignment(
-        survey, parts, own, rare, settings.seed, plan.as_in_paper, plan.harmless_shares
+        survey,
+        parts,
+        own,
+        rare,
+        settings.seed,
+        plan.as_in_paper,
+        plan.harmless_shares,
+        plan.is_low_rate,
     )
     with (
         ray_workers(survey.classifier, survey.runner, settings.ray)
@@ -243,35 +250,35 @@ class _Work:
     def table(self, recipes: Sequence[Recipe]) -> tuple[ScoreTable, Sequence[View]]:
         """The table and its views. Only some fitting images are scored under every candidate."""
         assignment, method, most = self.assignment, self.plan.method, self.plan.views
+        # Remembered, so that a run can resume on another device.
+        size = self.folder.remembered("shard-size", lambda: shard_size(assignment.survey.runner))
+        shards = partial(assignment.shards, recipes, size=size)
         if not (isinstance(most, int) and most and method.views):
             views = () if isinstance(most, int) or not method.views else most
-            return self._run("Attacking", assignment.shards(recipes, [], invert=True), views), views
+            return self._run("Attacking", shards([], invert=True), views), views
         channels = assignment.survey.runner.frame.channels
         candidates = list(map(View, method.candidates(channels, assignment.is_lopsided)))
-        trial = assignment.trial(600 if self._is_small else 120)
-        first = self._run(
-            "Trying views", assignment.shards(recipes, trial, invert=False), candidates
-        )
+        trial = assignment.trial()
+        first = self._run("Trying views", shards(trial, invert=False), candidates)
         counted = replace(
             first,
             success=first.success | self.plan.as_in_paper,
             provenance=Provenance(
-                rare=list(assignment.rare), protected=list(assignment.survey.protected)
+                views=[view.name for view in candidates],
+                rare=list(assignment.rare),
+                protected=list(assignment.survey.protected),
             ),
         )
         positions = self.folder.remembered(
             "views", lambda: method.choose_views(contested(counted), most, assignment.seed)
         )
         chosen = [candidates[position] for position in positions]
-        rest = self._run("Attacking", assignment.shards(recipes, trial, invert=True), chosen)
+        rest = self._run("Attacking", shards(trial, invert=True), chosen)
         return ScoreTable.join([first.with_views(positions), rest]), chosen
 
-    @property
-    def _is_small(self) -> bool:
-        return self.assignment.survey.runner.frame.is_small
-
     def _tuned(self, side: str | None) -> list[Recipe]:
-        assignment, wanted, shrink = self.assignment, self.plan.attacks, 1 if self._is_small else 4
+        assignment, wanted = self.assignment, self.plan.attacks
+        shrink = 1 if assignment.survey.runner.frame.is_small else 4
         part, is_lopsided = FIT if FIT in assignment.parts else TEST, assignment.is_lopsided
         sample = cache(lambda count: assignment.sample(part, count, side))
         usual = [min(max(len(assignment.survey) // 5, 96), 400) // shrink] * len(wanted.recipes)
@@ -292,18 +299,14 @@ class _Work:
         return recipes
 
     def _run(self, title: str, planned: Iterable[Shard], views: Sequence[View]) -> ScoreTable:
-        survey, own = self.assignment.survey, {each.name: each for each in self.assignment.own}
+        own = {each.name: each for each in self.assignment.own}
         shards = [
             replace(shard, views=tuple(views), gates=self.plan.networks.digests)
             for shard in planned
         ]
         tables = {s.key: table for s in shards if (table := self.folder.shard(s.key)) is not None}
         missing = [shard for shard in shards if shard.key not in tables]
-        images = {name: each.survey.images for name, each in own.items()}
-        work = (
-            (s, images.get(s.name, survey.images).read(s.rows, survey.runner.frame).pixels)
-            for s in missing
-        )
+        work = ((s, own.get(s.name, self.assignment).survey.decoded[s.rows]) for s in missing)
         with progress(title, sum(shard.cost for shard in missing), show=self.show) as advance:
             for shard, table in self.workers(work, self.plan.networks):
                 self.folder.store(shard.key, table)

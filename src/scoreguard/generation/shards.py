@@ -40,6 +40,8 @@ class Shard:
     sources: NDArray[np.int64]
     labels: NDArray[np.int64]
     parts: NDArray[np.str_]
+    logits: NDArray[np.float32]
+    """Of the pixels as they are, from the survey."""
     seed: int
     views: tuple[View, ...] = ()
     gates: Mapping[str, str] = field(default_factory=dict)
@@ -75,6 +77,12 @@ Workers = Callable[[Work, Networks], Iterator[tuple[Shard, ScoreTable]]]
 """Runs shards somewhere, and yields each with its table in any order."""
 
 
+def shard_size(runner: Runner) -> int:
+    """Four batches, so that an attack can refill its batch, of at most 400 MB."""
+    most = 2**25 // (runner.frame.height * runner.frame.width)
+    return max(min(4 * runner.batch_size, most, 512 if runner.device.type == "cpu" else most), 8)
+
+
 @contextmanager
 def local_workers(runner: Runner) -> Iterator[Workers]:
     def workers(work: Work, networks: Networks) -> Iterator[tuple[Shard, ScoreTable]]:
@@ -91,15 +99,18 @@ def score_shard(
     """The one shard function, for local runs and Ray alike."""
     originals = images = torch.tensor(pixels)
     success = kept = torch.ones(len(images), dtype=torch.bool)
+    labels = torch.tensor(shard.labels)
+    own: NDArray[np.float32] | None = shard.logits
     if shard.attack:
+        sample = Sample(runner, originals, labels, torch.tensor(shard.logits))
         if shard.copy:
             rng = np.random.default_rng([shard.seed, shard.copy, zlib.crc32(shard.name.encode())])
             originals = torch.from_numpy(
                 np.stack([harmless.another_shot(image, rng) for image in pixels])
             )
-        sample = Sample.of(runner, originals, torch.tensor(shard.labels))
-        result, kept = run(shard.attack, sample), sample.correct if shard.copy else kept
-        images, success = result.images, result.success
+            kept = (sample := Sample.of(runner, originals, labels)).correct
+        result = run(shard.attack, sample)
+        images, success, own = result.images, result.success, result.logits.numpy()
     elif shard.name.startswith(HARMLESS) and shard.name != OWN_HARMLESS:
         kind = shard.name.removeprefix(HARMLESS)
         changed = [
@@ -108,8 +119,8 @@ def score_shard(
             )
             for image, source, part in zip(pixels, shard.sources, shard.parts, strict=True)
         ]
-        images = torch.from_numpy(np.stack(changed))
-    logits, gates = Observer(shard.views, networks).pixels(runner, images.numpy())
+        images, own = torch.from_numpy(np.stack(changed)), None
+    logits, gates = Observer(shard.views, networks).pixels(runner, images.numpy(), own)
     table = ScoreTable.of(
         logits,
         shard.sources,

@@ -13,6 +13,7 @@ from scoreguard.attacks.sample import Sample
 from scoreguard.detection.likeness import Likeness
 from scoreguard.errors import InputError
 from scoreguard.generation.settings import Settings
+from scoreguard.images.decoded import Decoded
 from scoreguard.images.image_set import ImageSet, Label
 from scoreguard.images.labels import ClassNames, class_indices
 from scoreguard.images.signatures import miniatures, nearest_others
@@ -35,6 +36,7 @@ class Survey:
     """One row for each distinct, readable image."""
 
     images: ImageSet
+    decoded: Decoded
     classifier: Classifier
     runner: Runner
     class_names: list[str] | None
@@ -43,6 +45,7 @@ class Survey:
     digests: NDArray[np.uint64]
     thumbnails: NDArray[np.float32]
     labels: NDArray[np.int64]
+    logits: NDArray[np.float32]
     predicted: NDArray[np.int64]
     has_label: NDArray[np.bool_]
     notices: tuple[str, ...]
@@ -75,19 +78,16 @@ class Survey:
             raise InputError(
                 "the model classifies none of these images correctly, so none can be attacked"
             )
-        pixels = self.images.read(self.rows[chosen], self.runner.frame).pixels
-        return Sample.of(
-            self.runner, torch.from_numpy(pixels), torch.from_numpy(self.labels[chosen])
-        )
+        columns = self.decoded[self.rows[chosen]], self.labels[chosen], self.logits[chosen]
+        return Sample(self.runner, *map(torch.from_numpy, columns))
 
     def likeness(self) -> Likeness:
         """How alike these images are, from a sample of them."""
         most = _LIKENESS_IMAGES if self.runner.frame.is_small else _LIKENESS_IMAGES // 2
         rng = np.random.default_rng(0)
-        batches = self.images.batches(
-            self.runner.frame, 32, np.sort(rng.permutation(self.rows)[:most])
-        )
-        small = np.concatenate([miniatures(batch.pixels) for batch in batches])
+        rows = np.sort(rng.permutation(self.rows)[:most])
+        parts = np.split(rows, range(32, len(rows), 32))
+        small = np.concatenate([miniatures(self.decoded[part]) for part in parts])
         return Likeness.of(nearest_others(small[rng.permutation(len(small))]), len(small) - 1)
 
     def balanced(
@@ -140,7 +140,8 @@ def survey_images(
     class_names = class_names or runner.class_names
     digests = np.zeros(len(images), dtype=np.uint64)
     thumbnails = np.zeros((len(images), 64 * runner.frame.channels), dtype=np.float32)
-    predicted = np.zeros(len(images), dtype=np.int64)
+    scores = np.zeros((len(images), runner.classes), dtype=np.float32)
+    decoded = Decoded(images, runner.frame)
     labels: list[Label] = []
     failures: dict[int, str] = {}
     with progress("Reading images", len(images), show=settings.progress) as advance:
@@ -149,7 +150,8 @@ def survey_images(
             logits = runner.logits(pixels.to(runner.device)).cpu()
             digests[batch.indices] = batch.digests()
             thumbnails[batch.indices] = F.adaptive_avg_pool2d(pixels, 8).flatten(1).numpy()
-            predicted[batch.indices] = logits.argmax(dim=1).numpy()
+            scores[batch.indices] = logits.numpy()
+            decoded.keep(batch)
             labels += batch.labels
             for index, error, finite in zip(
                 batch.indices.tolist(),
@@ -174,14 +176,15 @@ def survey_images(
     if len(rows) < len(readable):
         notices.append(f"Left out {len(readable) - len(rows)} exact duplicates.")
     given = [labels[row] if settings.use_labels else None for row in rows]
-    indices = class_indices(given, predicted[rows], runner.classes, images.class_names, class_names)
+    predicted = (scores := scores[rows]).argmax(axis=1)
+    indices = class_indices(given, predicted, runner.classes, images.class_names, class_names)
     has_label = np.array([label is not None for label in given])
     # The data's names stand in for the model's, unless they are numbers in the order of text.
     if (theirs := images.class_names) and has_label.any() and len(theirs) == runner.classes:
         class_names = class_names or (None if all(map(str.isdecimal, theirs)) else theirs)
     names = list(class_names) if class_names else None
-    columns = digests[rows], thumbnails[rows], indices, predicted[rows]
-    return Survey(images, classifier, runner, names, rows, *columns, has_label, tuple(notices))
+    columns = rows, digests[rows], thumbnails[rows], indices, scores, predicted, has_label
+    return Survey(images, decoded, classifier, runner, names, *columns, tuple(notices))
 
 
 def survey_clean(

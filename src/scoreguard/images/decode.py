@@ -1,6 +1,7 @@
 """The one decoder: any picture becomes the pixels that a viewer shows, in the model's shape."""
 
 import io
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ Picture = Path | bytes | Image.Image | Pixels
 
 # Pillow hands EPS to Ghostscript, and only recognises the others without decoding them.
 _NOT_PICTURES = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
+_WARNING_FILTERS = threading.Lock()
+"""They belong to the process, so two threads must not swap them at once."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,15 @@ def decode(picture: Picture, frame: Frame | None = None) -> Pixels:
         return to_pixels(shown) if frame is None else framed(shown, frame)
 
 
+def shape_of(picture: Picture) -> tuple[int, ...]:
+    """That of `decode` without a frame."""
+    if isinstance(picture, np.ndarray):
+        return picture.shape
+    with opened(picture) as image:
+        shown = Appearance(image).rendered()
+        return len(shown.mode), shown.height, shown.width
+
+
 @contextmanager
 def opened(picture: Picture, formats: tuple[str, ...] | None = None) -> Iterator[Image.Image]:
     """The picture, undecoded and within the limits. Any failure to decode it names the cause."""
@@ -92,7 +104,10 @@ def opened(picture: Picture, formats: tuple[str, ...] | None = None) -> Iterator
             yield within_limits(picture)
         else:
             source = io.BytesIO(picture) if isinstance(picture, bytes) else picture
-            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            quiet = warnings.catch_warnings(
+                action="ignore", category=Image.DecompressionBombWarning
+            )
+            with _WARNING_FILTERS, quiet:
                 image = Image.open(source, formats=formats or readable_formats())
             with image:
                 yield within_limits(image)

@@ -1,9 +1,10 @@
 """A collection of pictures that is read a few at a time."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scoreguard.errors import InputError, UnreadableImageError
-from scoreguard.images.decode import Frame, Picture, Pixels, decode
+from scoreguard.images.ahead import THREADS, ahead
+from scoreguard.images.decode import Frame, Picture, Pixels, decode, shape_of
 
 Label = int | str | None
 """A class index, a class name, or nothing."""
@@ -27,10 +29,12 @@ class Batch:
     labels: list[Label]
     errors: list[str | None]
 
+    def levels(self) -> NDArray[np.uint8]:
+        return np.rint(np.nan_to_num(self.pixels, posinf=0, neginf=0) * 255).astype(np.uint8)
+
     def digests(self) -> NDArray[np.uint64]:
         """Equal for images with equal 8-bit pixels, however they were stored."""
-        levels = np.rint(np.nan_to_num(self.pixels, posinf=0, neginf=0) * 255).astype(np.uint8)
-        hashes = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in levels)
+        hashes = (hashlib.blake2b(each.tobytes(), digest_size=8).digest() for each in self.levels())
         return np.frombuffer(b"".join(hashes), "<u8")
 
 
@@ -60,24 +64,33 @@ class ImageSet:
     def parts(self, size: int) -> Iterator[ImageSet]:
         return (self.subset(range(self.count)[i : i + size]) for i in range(0, self.count, size))
 
-    def read(self, indices: Indices, frame: Frame) -> Batch:
-        pixels = np.full((len(indices), *frame.shape), np.nan, dtype=np.float32)
-        labels: list[Label] = [None] * len(indices)
-        errors: list[str | None] = [None] * len(indices)
-        for row, index in enumerate(indices):
+    def each[Result](
+        self, work: Callable[[Picture], Result], indices: Indices, most: int = 2 * THREADS
+    ) -> Iterator[tuple[Result | UnreadableImageError, Label]]:
+        """`work` on these pictures, in order and on several cores, up to `most` ahead."""
+        labels: deque[Label] = deque()
+
+        def fetched(index: int) -> Picture | UnreadableImageError:
             try:
-                picture, labels[row] = self.fetch(int(index))
-                pixels[row] = decode(picture, frame)
+                picture, label = self.fetch(int(index))
             except UnreadableImageError as error:
-                errors[row] = str(error)
-        for row in np.flatnonzero(~np.isfinite(pixels).all(axis=(1, 2, 3))).tolist():
-            errors[row] = errors[row] or "the image holds NaN or infinity"
-        return Batch(np.asarray(indices, dtype=np.int64), pixels, labels, errors)
+                labels.append(None)
+                return error
+            labels.append(label)
+            return picture
+
+        results = ahead(work, map(fetched, indices), max(most, THREADS) * (len(indices) > 1))
+        return ((result, labels.popleft()) for result in results)
+
+    def read(self, indices: Indices, frame: Frame) -> Batch:
+        return _batch(indices, frame, self.each(partial(decode, frame=frame), indices))
 
     def batches(self, frame: Frame, size: int, indices: Indices | None = None) -> Iterator[Batch]:
+        """The next batch is decoded while one is in use."""
         chosen = range(self.count) if indices is None else indices
+        decoded = self.each(partial(decode, frame=frame), chosen, size)
         for start in range(0, len(chosen), size):
-            yield self.read(chosen[start : start + size], frame)
+            yield _batch(chosen[start : start + size], frame, decoded)
 
     def sample(self, limit: int | None, seed: int) -> ImageSet:
         """A random `limit` images in their stored order, since data is often sorted by class."""
@@ -104,8 +117,23 @@ class ImageSet:
         return max(shape[0] for shape in shapes), height, width
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
-        for index in range(0, self.count, max(1, self.count // 32)):
-            try:
-                yield decode(self.fetch(index)[0]).shape
-            except UnreadableImageError:
-                continue
+        spread = range(0, self.count, max(1, self.count // 32))
+        for shape, _ in self.each(shape_of, spread):
+            if not isinstance(shape, UnreadableImageError):
+                yield shape
+
+
+def _batch(
+    indices: Indices, frame: Frame, decoded: Iterator[tuple[Pixels | UnreadableImageError, Label]]
+) -> Batch:
+    pixels = np.empty((len(indices), *frame.shape), dtype=np.float32)
+    labels: list[Label] = [None] * len(indices)
+    errors: list[str | None] = [None] * len(indices)
+    for row, (found, labels[row]) in enumerate(islice(decoded, len(indices))):
+        if isinstance(found, UnreadableImageError):
+            pixels[row], errors[row] = np.nan, str(found)
+        else:
+            pixels[row] = found
+    for row in np.flatnonzero(~np.isfinite(pixels).all(axis=(1, 2, 3))).tolist():
+        errors[row] = errors[row] or "the image holds NaN or infinity"
+    return Batch(np.asarray(indices, dtype=np.int64), pixels, labels, errors)

@@ -27,6 +27,8 @@ FRAME, RESIZED = "frame", "resized"
 _FRAMES_DIFFER_IN_SIZE = ("TIFF", "MPO", "HEIF", "DCX")
 _STRIP_PIXELS = 2**20
 _JITTER = 0.35
+_FEW = 16
+"""The most readings that one frame has."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,14 @@ def readings(picture: Picture, frame: Frame) -> Iterator[Reading]:
                 yield reading
 
 
+def few_readings(picture: Picture, frame: Frame) -> Iterator[Reading]:
+    """`readings`, decoded at once unless they are too many to hold."""
+    found = list(islice(readings(picture, frame), _FEW + 1))
+    return iter(found) if len(found) <= _FEW else readings(picture, frame)
+
+
 def has_several(picture: Picture, frame: Frame) -> bool:
-    try:
-        return len(list(islice(readings(picture, frame), 2))) == 2
-    except UnreadableImageError:
-        return True
+    return len(list(islice(readings(picture, frame), 2))) == 2
 
 
 def frame_areas(image: Image.Image) -> list[int]:
@@ -90,10 +95,11 @@ def frame_areas(image: Image.Image) -> list[int]:
     return areas
 
 
-def honest_flaws(picture: Picture, frame: Frame, rng: np.random.Generator) -> dict[str, Pixels]:
+def honest_flaws(readings: Iterator[Reading], rng: np.random.Generator) -> dict[str, Pixels]:
     """One reading of a clean picture with each flaw: its own where it has one, else a likeness."""
-    first, *others = islice(readings(picture, frame), 16)
-    quarters = rng.choice([1, 3, 1, 3, 2]) if frame.height == frame.width else 2
+    first, *others = islice(readings, _FEW)
+    height, width = first.pixels.shape[1:]
+    quarters = rng.choice([1, 3, 1, 3, 2]) if height == width else 2
     sideways = np.rot90(first.pixels, quarters, axes=(1, 2))
     found = {SIDEWAYS: sideways, RAW_COLOUR: sideways, ALIASED: _jittered(first.pixels, rng)}
     for row in rng.permutation(len(others)):
@@ -186,8 +192,8 @@ def _gathered(
 ) -> NDArray[np.uint8]:
     """The levels at these rows and columns, channels first, without a copy of the whole image."""
     grid = np.empty((len(rows), len(columns), len(image.mode)), dtype=np.uint8)
-    step = max(1, _STRIP_PIXELS // image.width)
-    for top in range(0, image.height, step):
+    step = max(1, _STRIP_PIXELS // image.width) if image.height < 4 * len(rows) else 1
+    for top in (np.unique(rows // step) * step).tolist():
         wanted = (rows >= top) & (rows < top + step)
         strip = np.asarray(image.crop((0, top, image.width, min(top + step, image.height))))
         grid[wanted] = np.atleast_3d(strip)[rows[wanted] - top].take(columns, axis=1)

@@ -24,6 +24,13 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         raise InputError(f"device {name!r} is not available ({describe(error)})") from error
 
 
+def batch_pixels(device: torch.device) -> int:
+    """How many pixels keep a device busy. A ResNet-50's gradient takes 2 kB for each."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory) // 2**13
+    return 2**17 if device.type == "cpu" else 2**21
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         words in str(error) for words in ("out of memory", "can't allocate memory")

@@ -1,6 +1,7 @@
 """Models from timm and Hugging Face, with their library's own preprocessing."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -73,7 +74,7 @@ def describe_hugging_face(network: Any) -> Loaded:
 def _with_transform(
     network: nn.Module, function: Callable[[Any], Any], channels: int, **known: Any
 ) -> Loaded:
-    transform = study(function, (channels, *_PHOTOGRAPH))
+    transform = replace(study(function, (channels, *_PHOTOGRAPH)), is_reentrant=True)
     found: Any = {"size": transform.shape[1:], **asdict(transform.normalisation), **known}
     return network, Inputs(transform.shape[0], transform=transform, **found)
 

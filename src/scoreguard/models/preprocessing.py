@@ -4,7 +4,9 @@ Attacks, views and exports work on RGB pixels in [0, 1]. So the function does th
 scale and channel order are undone on the way in and put back in front of the network.
 """
 
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +21,7 @@ from scoreguard.tensors import to_numpy
 
 Shape = tuple[int, int, int]
 _MOST_SCALED_PIXELS = 25_000_000
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def followed_by(first: Normalisation, mean: Any, std: Any) -> Normalisation:
@@ -44,6 +47,8 @@ class Transform:
     shape: Shape = (1, 1, 1)
     """What it makes of those pictures."""
     resizes: bool = True
+    is_reentrant: bool = False
+    """Whether threads may call it at once. A user's function may reuse one buffer."""
 
     def __call__(self, image: Image.Image) -> Pixels:
         # Scaling the short side of a sliver makes the long side enormous.
@@ -52,7 +57,8 @@ class Transform:
                 f"{image.width} x {image.height} pixels is too thin to scale"
             )
         try:
-            values = self.output(image)
+            with nullcontext() if self.is_reentrant else _ONE_AT_A_TIME:
+                values = self.output(image)
         except Exception as error:  # The user's code may raise anything.
             raise UnreadableImageError(f"the preprocessing failed ({describe(error)})") from error
         undo = self.normalisation
@@ -80,7 +86,7 @@ class Transform:
             values = np.atleast_3d(values).transpose(2, 0, 1)
         if values.ndim != 3 or len(values) not in (1, 3):
             raise ValueError(f"it returned the shape {values.shape}, not one grey or colour image")
-        return values.astype(np.float32, copy=False)
+        return values.astype(np.float32)
 
 
 def study(function: Callable[[Any], Any], source: Shape) -> Transform:

@@ -16,7 +16,7 @@ from scoreguard.errors import ModelError, describe
 from scoreguard.images.decode import Frame
 from scoreguard.models import fast
 from scoreguard.models.adapter import Adapter
-from scoreguard.models.context import is_out_of_memory, neutral
+from scoreguard.models.context import batch_pixels, is_out_of_memory, neutral
 from scoreguard.models.fingerprint import PROBES
 from scoreguard.models.onnx_network import OnnxNetwork
 from scoreguard.models.outputs import Unsquashed, ends_in_sigmoids, multi_label_error, output_kind
@@ -65,14 +65,18 @@ class Runner:
         """Held for each batch of a check. A lock here lets threads share the model."""
         self._accelerate = accelerate
         self._scoring = self._quickest(adapter)
-        is_cpu = self.device.type == "cpu"
-        size = (2**17 if is_cpu else 2**21) // (frame.height * frame.width)
-        if is_cpu and self.is_accelerated:
-            # A network with large maps is quicker in batches that stay near the cache.
-            values = fast.map_values(self._scoring, self._examples[:2])
-            size = min(size, _BATCH_VALUES // max(values, 1))
         if self.batch_size == len(examples):  # Otherwise memory has run out already.
-            self.batch_size = min(max(size, 8), 2048)
+            self.batch_size = self._best_batch_size()
+
+    def _best_batch_size(self) -> int:
+        size, least = batch_pixels(self.device) // (self.frame.height * self.frame.width), 8
+        if self.device.type == "cpu":
+            least = max(least, torch.get_num_threads())
+            if self.is_accelerated:
+                # A network with large maps is quicker in batches that stay near the cache.
+                values = fast.map_values(self._scoring, self._examples[:2])
+                size = min(size, _BATCH_VALUES // max(values, 1))
+        return min(max(size, least), 2048)
 
     @property
     def is_accelerated(self) -> bool:

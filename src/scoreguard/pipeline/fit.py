@@ -9,9 +9,11 @@ from scoreguard.attacks.mixture import wanted_attacks
 from scoreguard.attacks.registry import Attacks
 from scoreguard.detection.methods import Method, method_for
 from scoreguard.detection.splits import assign_parts
+from scoreguard.detection.svm import Tuning
 from scoreguard.errors import InputError
 from scoreguard.evaluation.assessment import completed, gallery
 from scoreguard.evaluation.campaign import short_audit
+from scoreguard.evaluation.cost import require_cost, within_cost
 from scoreguard.evaluation.measuring import fit_beside_baselines, without_harmless
 from scoreguard.generation.copies import wanted_copy
 from scoreguard.generation.run_folder import FIT_OUTPUTS, open_run
@@ -39,6 +41,7 @@ def fit(
     seed: int = 0,
     *,
     views: int | Views = 4,
+    max_cost: float | None = None,
     attacks: Attacks | None = None,
     adversarial: Any = None,
     surrogates: Any = None,
@@ -62,6 +65,8 @@ def fit(
         method: "views", "paper", "margin", "feature-squeezing", or a `Method` of your own.
         fpr: The share of clean images that may be flagged.
         views: The most views to choose, or the views to use, as names or functions.
+        max_cost: Keep the best detector whose check of clean images, in batches and on this
+            machine, takes at most this many times as long as the model alone.
         attacks: Ours, their text form, Foolbox's, ART's or functions. By default a tuned mixture.
         adversarial: Your own attacked images. No attack runs unless `attacks` is given too.
         surrogates: Similar models, from which transferred attacks are measured.
@@ -89,6 +94,7 @@ def fit(
     """
     settings, method = Settings(seed, **options), method_for(method)
     wanted, views = wanted_attacks(attacks, adversarial, surrogates, seed), count_or_views(views)
+    require_cost(max_cost)
     if harmless is not None and not method.learns_harmless:
         raise InputError(f"the method {method.name} takes no harmless images; use the method views")
     with open_run(settings.out, FIT_OUTPUTS, overwrite=settings.overwrite) as folder:
@@ -109,8 +115,12 @@ def fit(
         survey = survey_clean(clean, classifier, classifier.runner_for(clean), settings)
         survey = survey.protecting(protect)
         scored = generate(survey, assign_parts(len(survey), fpr, seed), plan, folder, settings)
+        tuning = Tuning(seed)
+        if max_cost is not None:
+            scored, share = within_cost(max_cost, scored, method, fpr, seed)
+            tuning = Tuning(seed, passes_on=share)
         detector, metrics = fit_beside_baselines(
-            scored.table, method, fpr, seed, scored.networks.weights
+            scored.table, method, fpr, tuning, scored.networks.weights
         )
         detector, robust = (
             replace(detector, likeness=survey.likeness()),
@@ -120,7 +130,7 @@ def fit(
         guard = guard.knowing_flaws(clean, survey.rows[scored.parts == CALIBRATION])
         metrics = completed(metrics, guard, scored)
         if harmless is not None:
-            plain = without_harmless(*scored.plain, detector, seed)
+            plain = without_harmless(*scored.plain, detector, tuning)
             metrics = structs.replace(metrics, without_harmless=plain)
         if audit:
             metrics = structs.replace(metrics, audit=short_audit(guard, scored, settings.progress))

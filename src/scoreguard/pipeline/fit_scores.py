@@ -3,6 +3,7 @@
 from scoreguard.detection.detector import Detector
 from scoreguard.detection.methods import Method, method_for
 from scoreguard.detection.splits import split_table
+from scoreguard.detection.svm import Tuning
 from scoreguard.evaluation.measuring import fit_beside_baselines
 from scoreguard.files import PathLike
 from scoreguard.generation.run_folder import FIT_OUTPUTS, open_run
@@ -41,6 +42,6 @@ def fit_scores(
             else combine(scores, adversarial)
         )
         table = protecting(split_table(given, fpr, seed, test=True), protect)
-        detector, metrics = fit_beside_baselines(table, method, fpr, seed)
+        detector, metrics = fit_beside_baselines(table, method, fpr, Tuning(seed))
         publish(folder, table, metrics, list, detector)
     return detector, to_json(metrics)

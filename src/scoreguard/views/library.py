@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from scoreguard.models.constants import constant
 from scoreguard.views.non_local import non_local_means
 
 _BINOMIAL = {3: (1, 2, 1), 5: (1, 4, 6, 4, 1)}
@@ -33,8 +34,7 @@ def zoom(images: Tensor) -> Tensor:
 
 
 def blur(images: Tensor, size: int = 3) -> Tensor:
-    taps = images.new_tensor(_BINOMIAL[size]) / 2 ** (size - 1)
-    kernel = (taps[:, None] * taps).expand(images.shape[1], 1, size, size)
+    kernel = constant(images, _binomial, size, images.shape[1])
     padded = F.pad(images, (size // 2,) * 4, mode="replicate")
     return F.conv2d(padded, kernel, groups=images.shape[1])
 
@@ -65,8 +65,7 @@ def reverse_detail(images: Tensor, levels: float, gain: float) -> Tensor:
     measured in the cosine transform of sliding 4x4 blocks.
     """
     channels, height, width = images.shape[1:]
-    space, colour = _cosines(4).to(images), _cosines(channels).to(images)
-    basis = torch.kron(torch.kron(colour, space), space)[1:].view(-1, channels, 4, 4)
+    basis = constant(images, _waves, channels)
     stride = 1 if height * width <= 64 * 64 else 2
     padded = F.pad(images, (3,) * 4, mode="replicate").contiguous(memory_format=torch.channels_last)
     scaled = F.conv2d(padded, basis * (255 / levels), stride=stride)
@@ -90,6 +89,17 @@ def reverse_colour(images: Tensor) -> Tensor:
     slope = covariance / (blur(brightness * brightness, 5) - mean_brightness**2 + 1e-3)
     explained = blur(slope, 5) * brightness + blur(mean_colour - slope * mean_brightness, 5)
     return images - 4 * (colour - explained)
+
+
+def _binomial(size: int, channels: int) -> Tensor:
+    taps = torch.tensor(_BINOMIAL[size]) / 2 ** (size - 1)
+    return (taps[:, None] * taps).repeat(channels, 1, 1, 1)
+
+
+def _waves(channels: int) -> Tensor:
+    """Those of a 4x4 block over space and colour, less the flat one."""
+    space, colour = _cosines(4), _cosines(channels)
+    return torch.kron(torch.kron(colour, space), space)[1:].view(-1, channels, 4, 4)
 
 
 def _cosines(size: int) -> Tensor:

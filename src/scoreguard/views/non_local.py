@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from scoreguard.models.constants import constant
+
 _WINDOW, _KNEE = 13, 6 / 29
 _XYZ = np.array([[0.4339, 0.3762, 0.1899], [0.2127, 0.7152, 0.0721], [0.0178, 0.1095, 0.8727]])
 """From linear RGB, with white at one."""
@@ -26,7 +28,9 @@ def non_local_means(images: Tensor, levels: float) -> Tensor:
 
 
 def _mixed(images: Tensor, matrix: np.ndarray) -> Tensor:
-    return F.conv2d(images, images.new_tensor(matrix.tolist())[..., None, None])
+    return F.conv2d(
+        images, constant(images, torch.tensor, tuple(matrix.ravel().tolist())).view(3, 3, 1, 1)
+    )
 
 
 def _smoothed(bands: Tensor, levels: float) -> Tensor:

@@ -29,26 +29,30 @@ class Observer:
     networks: Mapping[str, Network] = field(default_factory=dict)
     """For each gate that reads the pixels, from images to a score or to logits."""
 
-    def __call__(self, model: Network, images: Tensor) -> Observed:
-        """On tensors, from one batch of the images and all their views."""
-        viewed = torch.stack([images, *(view(images) for view in self.views)], dim=1)
-        logits = model(viewed.flatten(0, 1))
+    def __call__(self, model: Network, images: Tensor, own: Tensor | None = None) -> Observed:
+        """On tensors, from one batch of the images and all their views. `own` holds the images'
+        own logits, where they are known."""
+        parts = [] if own is None else [own[:, None]]
+        if shown := [images] * (own is None) + [view(images) for view in self.views]:
+            logits = model(torch.stack(shown, dim=1).flatten(0, 1))
+            parts.append(logits.reshape(-1, len(shown), logits.shape[-1]))
         gates = {name: network(images) for name, network in self.networks.items()}
-        return Observed(logits.reshape(-1, 1 + len(self.views), logits.shape[-1]), gates)
+        return Observed(torch.cat(parts, dim=1), gates)
 
-    def pixels(self, runner: Runner, pixels: Pixels) -> Observed:
+    def pixels(self, runner: Runner, pixels: Pixels, own: Array = None) -> Observed:
         """On any number of NumPy images; NaN for one that is not finite."""
         found = self.blank(len(pixels), runner.classes)
         usable = np.flatnonzero(np.isfinite(pixels).all(axis=(1, 2, 3)))
 
         def score(batch: slice) -> None:
-            images = torch.from_numpy(pixels[usable[batch]]).to(runner.device)
+            given = [each[usable[batch]] for each in (pixels, own) if each is not None]
             with runner.turn:
-                logits, gates = self(runner.logits, images)
+                tensors = (torch.from_numpy(each).to(runner.device) for each in given)
+                logits, gates = self(runner.logits, *tensors)
                 gates = {name: scores.cpu().numpy() for name, scores in gates.items()}
                 fill(found, usable[batch], Observed(logits.cpu().numpy(), gates))
 
-        runner.in_batches(score, len(usable), 1 + len(self.views))
+        runner.in_batches(score, len(usable), max((own is None) + len(self.views), 1))
         return found
 
     def blank(self, count: int, classes: int) -> Observed:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Self
 
@@ -17,7 +18,7 @@ from scoreguard.detection.verdicts import Verdicts
 from scoreguard.errors import UnreadableImageError
 from scoreguard.images.decode import Frame, Picture, Pixels
 from scoreguard.images.image_set import ImageSet, Indices
-from scoreguard.images.readings import Reading, honest_flaws, readings
+from scoreguard.images.readings import Reading, few_readings, honest_flaws, readings
 from scoreguard.models.context import neutral
 from scoreguard.models.runner import Runner
 from scoreguard.views.observer import Observed, Observer, fill
@@ -69,12 +70,25 @@ class Checker:
     @neutral()
     def files(self, images: ImageSet, rows: Indices, notes: Notes = ()) -> Verdicts:
         """Judge some pictures, each under all of its readings."""
-        return _FileCheck(self.detector, self.runner, self.observer).run(images, rows, notes)
+        return _FileCheck(self).run(images, rows, notes)
 
     @neutral()
     def pixels(self, pixels: Pixels) -> Verdicts:
         """Judge a batch that is already decoded to the model's shape."""
-        return self.detector.judge(*self.observer.pixels(self.runner, pixels))
+        return self.detector.judge(*self.seen(pixels))
+
+    def seen(self, pixels: Pixels) -> Observed:
+        """What the verdicts depend on. A view that cannot change one repeats the first view."""
+        if not self.detector.screen:
+            return self.observer.pixels(self.runner, pixels)
+        views = self.observer.views
+        logits, gates = replace(self.observer, views=views[:1]).pixels(self.runner, pixels)
+        rows = self.detector.needs_views(logits, gates)
+        logits = logits[:, np.minimum(range(self.detector.passes), 1)]
+        if rows.any():
+            later = Observer(views[1:]).pixels(self.runner, pixels[rows], logits[rows, 0])
+            logits[rows, 2:] = later.logits[:, 1:]
+        return Observed(logits, gates)
 
     def pictured(self, picture: Picture, reason: str | None) -> list[tuple[Pixels, int]]:
         """A file's first reading and, if others are the `reason`, the most suspect of those. The
@@ -113,15 +127,15 @@ class Checker:
 class _FileCheck:
     """The verdicts on some rows of an image set. It holds one batch of readings at a time."""
 
-    def __init__(self, detector: Detector, runner: Runner, observer: Observer) -> None:
-        self._detector, self._runner, self._observer = detector, runner, observer
+    def __init__(self, checker: Checker) -> None:
+        self._checker, self._detector, self._runner = checker, checker.detector, checker.runner
         self._errors: dict[int, str] = {}
         self._checked: dict[int, list[_Glance]] = {}
         self._others: dict[int, list[tuple[float, tuple[str, ...], str]]] = defaultdict(list)
 
     def run(self, images: ImageSet, rows: Indices, notes: Notes) -> Verdicts:
         runner = self._runner
-        logits, gates = observed = self._observer.blank(len(rows), runner.classes)
+        logits, gates = observed = self._checker.observer.blank(len(rows), runner.classes)
         found, firsts = self._read(images, rows), dict[int, Pixels]()
         while batch := list(islice(found, runner.batch_size)):
             for place, _, reading in batch if notes else ():
@@ -129,7 +143,7 @@ class _FileCheck:
             new = {place: reading.pixels for place, number, reading in batch if number == 0}
             if new:
                 pixels = np.stack(list(new.values()))
-                fill(observed, list(new), self._observer.pixels(runner, pixels))
+                fill(observed, list(new), self._checker.seen(pixels))
             # One file's readings may run on into the next batch.
             firsts = dict(list(firsts.items())[-1:]) | new
             others = [(place, reading) for place, number, reading in batch if number]
@@ -141,10 +155,12 @@ class _FileCheck:
         return self._detector.judge(logits, gates, self._errors, self._earned())
 
     def _read(self, images: ImageSet, rows: Indices) -> Iterator[tuple[int, int, Reading]]:
-        for place, row in enumerate(rows):
+        decode = partial(few_readings, frame=self._runner.frame)
+        for place, (found, _) in enumerate(images.each(decode, rows, self._runner.batch_size)):
             try:
-                picture = images.fetch(int(row))[0]
-                for number, reading in enumerate(readings(picture, self._runner.frame)):
+                if isinstance(found, UnreadableImageError):
+                    raise found
+                for number, reading in enumerate(found):
                     if not np.isfinite(reading.pixels).all():
                         raise UnreadableImageError("the image holds NaN or infinity")
                     yield place, number, reading
@@ -159,7 +175,7 @@ class _FileCheck:
             if not any(earlier.vouches_for(glance) for earlier in checked):
                 checked.append(glance)
                 unlike.append(row)
-        scores = self._detector.suspicion(*self._observer.pixels(self._runner, pixels[unlike]))
+        scores = self._detector.suspicion(*self._checker.seen(pixels[unlike]))
         for row, score in zip(unlike, scores.tolist(), strict=True):
             place, reading = others[row]
             self._others[place].append((score, reading.flaws, reading.word))
@@ -174,8 +190,7 @@ class _FileCheck:
 
 def _flawed(images: ImageSet, rows: Indices, frame: Frame) -> Iterator[dict[str, Pixels]]:
     rng = np.random.default_rng(0)
-    for row in rows:
-        try:
-            yield honest_flaws(images.fetch(int(row))[0], frame, rng)
-        except UnreadableImageError:  # Only its first reading could be decoded.
-            continue
+    for found, _ in images.each(partial(few_readings, frame=frame), rows):
+        # Of a damaged file, only the first reading may have been decoded before.
+        if not isinstance(found, UnreadableImageError):
+            yield honest_flaws(found, rng)

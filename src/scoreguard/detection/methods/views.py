@@ -20,6 +20,9 @@ from scoreguard.scores.kinds import Array
 from scoreguard.scores.table import ScoreTable
 
 _AXES = 8
+_FIRST_PRICE, _LATER_PRICE = 0.02, 0.004
+"""How much more a view must catch if it filters, which takes up to half as long as a small model.
+Every image pays for the first view, and one in five for the others."""
 
 
 @dataclass(frozen=True)
@@ -72,20 +75,22 @@ class Views(Method):
         return [name for name in self.views if suits.get(name, True)]
 
     def choose_views(self, table: ScoreTable, most: int, seed: int) -> list[int]:
-        """Add the view that helps most, `most` times, judged on held-out source images."""
+        """Add the view that helps most for its cost, `most` times, judged on held-out images."""
 
         def quality(views: list[int]) -> float:
             _, rows = self.rows(table.with_views(views), seed)
             return search.quick_quality(rows, search.low_alarm_recall)
 
         chosen, left, best = list[int](), list(range(table.logits.shape[1] - 1)), quality([])
+        is_dear = np.array(["reverse" in name for name in table.provenance.views])
         while len(chosen) < most and left:
             qualities = search.in_parallel(quality, [[*chosen, view] for view in left])
             # The estimate is noisy, so a view is turned down only if it plainly does harm.
             if max(qualities) < best - 0.015:
                 break
             best = max(best, *qualities)
-            chosen.append(left.pop(int(np.argmax(qualities))))
+            prices = is_dear[left] * (_LATER_PRICE if chosen else _FIRST_PRICE)
+            chosen.append(left.pop(int(np.argmax(qualities - prices))))
         return chosen
 
     def fit_features(self, logits: NDArray[Any], clean: NDArray[np.bool_]) -> RankedViews:
