@@ -20,9 +20,11 @@ CLIENTS = 32
 
 
 @contextmanager
-def server(detector, model, *options):
+def server(detector, model, *options, env=None):
     words = [sys.executable, "-m", "scoreguard", "serve", detector, "--model", model, "--port", "0"]
-    with subprocess.Popen([*words, *options], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*words, *options], stderr=subprocess.PIPE, text=True, env=env
+    ) as process:
         try:
             yield (
                 re.search(r"http://\S+", process.stderr.readline())[0],
@@ -37,9 +39,12 @@ async def load(address, process, files, expected, seconds):
     start = time.perf_counter()
 
     async def client(session, row):
+        headers = {"X-Caller": f"client {row}"}
         while (began := time.perf_counter()) < start + seconds:
             row = (row + CLIENTS + 1) % len(files)
-            async with session.post(f"{address}/check", data=files[row]) as response:
+            async with session.post(
+                f"{address}/check", data=files[row], headers=headers
+            ) as response:
                 answer = await response.json()
             latencies.append(time.perf_counter() - began)
             is_own = response.ok and abs(answer["verdicts"][0]["score"] - expected[row]) < 1e-2
@@ -58,22 +63,24 @@ async def load(address, process, files, expected, seconds):
         f"{rate:.0f} a second, p50 {middle:.0f} ms, p99 {tail:.0f} ms, "
         f"{dict(outcomes)}, MB {memory}"
     )
-    return rate
 
 
-def main(name="resnet20", seconds=60):
-    detector, model = material.default_fit(name) / "detector.safetensors", material.model_name(name)
+def main(name="resnet20", seconds=30):
+    """Version 0.2.0 has its own default fit. Each runs twice, since a machine's speed drifts."""
+    model, ours = material.model_name(name), material.default_fit(name)
     images, _ = material.tensors(name, range(100) if name == "imagenet" else material.HELD_OUT)
-    files, guard = [encode(image) for image in images.numpy()], scoreguard.load(detector, model)
-    verdicts, before = material.timed(lambda: guard.check(images))
-    rates = []
-    for options, length in (((), float(seconds)), (("--max-batch", "1"), float(seconds) / 4)):
-        with server(detector, model, *options) as running:
-            rates.append(asyncio.run(load(*running, files, verdicts.score, length)))
-    # Before and after, since a machine's speed drifts.
-    _, after = material.timed(lambda: guard.check(images))
-    print(f"In process: {(inside := 2 * len(images) / (before + after)):.0f} a second")
-    print(f"{rates[0] / inside:.0%} of in process, and {rates[0] / rates[1]:.1f}x unbatched")
+    files = [encode(image) for image in images.numpy()]
+    servers = {
+        "0.2.0": (material.released_fit(name), [], material.released()),
+        "with the monitor": (ours, ["--monitor"], None),
+        "without": (ours, [], None),
+    }
+    detectors = {run: run / "detector.safetensors" for run, _, _ in servers.values()}
+    scores = {run: scoreguard.load(d, model).check(images).score for run, d in detectors.items()}
+    for title, (run, options, env) in [*servers.items()] * 2:
+        with server(detectors[run], model, *options, env=env) as running:
+            print(title, end=": ")
+            asyncio.run(load(*running, files, scores[run], float(seconds)))
 
 
 if __name__ == "__main__":

@@ -85,22 +85,15 @@ class Scorer:
 
     def gate_scores(self, logits: NDArray[Any], columns: Columns) -> Columns:
         """`by_gate` for any number of NumPy rows."""
-
-        def thread(start: int) -> NDArray[np.float64]:
-            with np.errstate(all="ignore"):
-                return in_blocks(
-                    self._own_score, logits[start : start + _ROWS_PER_THREAD, : self.passes]
-                )
-
-        starts = range(0, max(len(logits), 1), _ROWS_PER_THREAD)
-        return {**scores_of(columns, logits), SCORES: np.concatenate(in_parallel(thread, starts))}
+        own = _of_many(self._own_score, logits[:, : self.passes])
+        return {**scores_of(columns, logits), SCORES: own}
 
     def needs_views(self, logits: NDArray[Any], columns: Columns) -> NDArray[np.bool_]:
         """From the first view: whether the others count for a NumPy row's score or its label."""
         assert self.screen is not None
+        early = _of_many(self._early_score, logits)
+        scores = {**scores_of(columns, logits), SCORES: early}
         with np.errstate(all="ignore"):
-            early = in_blocks(self._early_score, logits)
-            scores = {**scores_of(columns, logits), SCORES: early}
             is_flagged = self.verdict(self.combined(scores, logits[:, 0].argmax(axis=1)))[1]
         return is_flagged | (early > self.screen.limit)
 
@@ -153,3 +146,11 @@ class Scorer:
             xp.reshape(xp.abs(logits) < _LARGEST_LOGIT, (-1, self.passes * self.classes)), axis=1
         )
         return xp.where(is_sane & (xp.abs(score) < xp.inf), score, xp.full_like(score, xp.nan))
+
+
+def _of_many(score: Callable[[Array], Array], logits: NDArray[Any]) -> NDArray[np.float64]:
+    def thread(start: int) -> NDArray[np.float64]:
+        with np.errstate(all="ignore"):
+            return in_blocks(score, logits[start : start + _ROWS_PER_THREAD])
+
+    return np.concatenate(in_parallel(thread, range(0, max(len(logits), 1), _ROWS_PER_THREAD)))

@@ -73,7 +73,8 @@ def readable_formats() -> tuple[str, ...]:
 
     Image.init()
     register_heif_opener()
-    return tuple(name for name in Image.ID if name not in _NOT_PICTURES)
+    commonest_first = dict.fromkeys(("JPEG", "PNG", *Image.ID))
+    return tuple(name for name in commonest_first if name not in _NOT_PICTURES)
 
 
 def decode(picture: Picture, frame: Frame | None = None) -> Pixels:
