@@ -1,4 +1,4 @@
-.PHONY: demo test check benchmark-tools
+.PHONY: demo test check benchmark-tools gpu
 
-demo test check benchmark-tools:
+demo test check benchmark-tools gpu:
 	python3 tasks.py $@

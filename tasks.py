@@ -1,4 +1,4 @@
-"""Install into .venv, and run: python3 tasks.py demo | test | check | benchmark-tools
+"""Install into .venv, and run: python3 tasks.py demo | test | check | benchmark-tools | gpu
 
 Any Python can start this. It looks for the one that .python-version names.
 """
@@ -21,6 +21,7 @@ TASKS = {
         # These pin old releases of libraries that they do not need here.
         "pip install -q --no-deps adv-lib pyautoattack torchattacks",
     ],
+    "gpu": ["python benchmarks/gpu.py"],
 }
 
 
@@ -47,7 +48,7 @@ def main(names):
         return __doc__
     try:
         install(with_tests=names != ["demo"])
-        for name in names:
+        for name in ["benchmark-tools"] * ("gpu" in names) + names:
             for command in TASKS[name]:
                 run(command, **({"OMP_NUM_THREADS": "1"} if name == "test" else {}))
     except subprocess.CalledProcessError as error:

@@ -25,7 +25,8 @@ from scoreguard.records import to_text
 from scoreguard.scores.table import ScoreTable
 
 SHARED = Path(os.environ.get("SCOREGUARD_SHARED", Path(__file__).parents[2] / "shared"))
-WORK = Path(__file__).with_name("work")
+ROOT = Path(__file__).parents[1]
+WORK = ROOT / "benchmarks" / ("work/gpu" if torch.cuda.is_available() else "work")
 RELEASE = "b50d0b5"
 TIMM = "timm:resnet18.a1_in1k"
 VIT = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -89,7 +90,7 @@ def made_once(make):
     def stored(name):
         path = WORK / f"{make.__name__}-{name}.pt"
         if not path.exists():
-            WORK.mkdir(exist_ok=True)
+            WORK.mkdir(parents=True, exist_ok=True)
             torch.save(make(name), path)
         return torch.load(path)
 
@@ -105,7 +106,7 @@ def timed(work):
 
 
 def record(name, results):
-    WORK.mkdir(exist_ok=True)
+    WORK.mkdir(parents=True, exist_ok=True)
     machine = {
         "cores": os.cpu_count(),
         "machine": platform.machine(),
@@ -118,7 +119,7 @@ def record(name, results):
 def released():
     """The environment in which `python -m scoreguard` is version 0.2.0."""
     if not (folder := WORK / RELEASE).exists():
-        packed = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=WORK.parents[1])
+        packed = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
         tarfile.open(fileobj=io.BytesIO(packed)).extractall(folder)  # noqa: SIM115
     return os.environ | {"PYTHONPATH": str(folder / "src")}
 
@@ -143,7 +144,7 @@ def archive(rows):
     """These CIFAR-10 test images as an .npz file."""
     path = WORK / f"cifar-{rows.start}-{rows.stop}.npz"
     if not path.exists():
-        WORK.mkdir(exist_ok=True)
+        WORK.mkdir(parents=True, exist_ok=True)
         batch = image_set("cifar", rows).read(range(len(rows)), Frame(3, 32, 32))
         np.savez(path, images=np.rint(batch.pixels * 255).astype(np.uint8), labels=batch.labels)
     return path
@@ -154,7 +155,7 @@ def fitting_file(name):
         return archive(FITTING)
     path = WORK / "nips-fitting.parquet"
     if not path.exists():
-        WORK.mkdir(exist_ok=True)
+        WORK.mkdir(parents=True, exist_ok=True)
         pq.write_table(pq.read_table(SHARED / "data/nips2017").take(list(NIPS_FITTING)), path)
     return path
 

@@ -42,8 +42,9 @@ def megabytes():
 
 
 if __name__ == "__main__":
-    names, rows, rng = sys.argv[1:] or ("resnet20", "animals"), {}, np.random.default_rng(0)
-    guards = {n: material.both_guards(material.hardened_fit(n), n)["no copy"] for n in names}
+    names, rows, rng = sys.argv[1:] or ("resnet20", "imagenet"), {}, np.random.default_rng(0)
+    files = {name: material.default_fit(name) / "detector.safetensors" for name in names}
+    guards = {name: scoreguard.load(files[name], material.model_name(name)) for name in names}
     images = {name: material.held_out(name)[0] for name in names}
     for count in COUNTS:
         monitor = scoreguard.Monitor(guards[names[0]], max_entries=count)
