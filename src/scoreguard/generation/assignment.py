@@ -35,9 +35,10 @@ class _Sizes(NamedTuple):
     """Of the test part, for each harmless change."""
     fitted: int
     """Of more fitting images, the attacked and changed ones grow as the root of their number."""
+    fewest_fitted: int
 
 
-_SMALL, _LARGE = _Sizes(200, 250, 300), _Sizes(80, 100, 100)
+_SMALL, _LARGE = _Sizes(200, 250, 300, 40), _Sizes(80, 100, 100, 20)
 
 
 @dataclass(frozen=True)
@@ -166,5 +167,6 @@ class Assignment:
         chosen = np.zeros_like(eligible)
         for part, share in shares.items():
             rows = rng.permutation(np.flatnonzero(eligible & (self.parts == part)))
-            chosen[rows[: max(math.ceil(share * len(rows)), _FEWEST_PER_PART)]] = True
+            fewest = self._sizes.fewest_fitted if part == FIT else _FEWEST_PER_PART
+            chosen[rows[: max(math.ceil(share * len(rows)), fewest)]] = True
         return chosen

@@ -74,7 +74,7 @@ def describe_hugging_face(network: Any) -> Loaded:
 def _with_transform(
     network: nn.Module, function: Callable[[Any], Any], channels: int, **known: Any
 ) -> Loaded:
-    transform = replace(study(function, (channels, *_PHOTOGRAPH)), is_reentrant=True)
+    transform = replace(study(function, (channels, *_PHOTOGRAPH)), is_pure=True)
     found: Any = {"size": transform.shape[1:], **asdict(transform.normalisation), **known}
     return network, Inputs(transform.shape[0], transform=transform, **found)
 

@@ -47,8 +47,8 @@ class Transform:
     shape: Shape = (1, 1, 1)
     """What it makes of those pictures."""
     resizes: bool = True
-    is_reentrant: bool = False
-    """Whether threads may call it at once. A user's function may reuse one buffer."""
+    is_pure: bool = False
+    """Whether it changes nothing, so that threads may call it at once. A user's function may."""
 
     def __call__(self, image: Image.Image) -> Pixels:
         # Scaling the short side of a sliver makes the long side enormous.
@@ -57,7 +57,7 @@ class Transform:
                 f"{image.width} x {image.height} pixels is too thin to scale"
             )
         try:
-            with nullcontext() if self.is_reentrant else _ONE_AT_A_TIME:
+            with nullcontext() if self.is_pure else _ONE_AT_A_TIME:
                 values = self.output(image)
         except Exception as error:  # The user's code may raise anything.
             raise UnreadableImageError(f"the preprocessing failed ({describe(error)})") from error
@@ -74,10 +74,11 @@ class Transform:
     def output(self, image: Image.Image) -> Pixels:
         """What the function returns, as one array with its channels first."""
         given: Any = in_channels(image, self.source[0])
-        # A copy, since `thumbnail` and the like work in place.
-        result = self.function(
-            torch.from_numpy(to_pixels(given))[None] if self.takes_tensor else given.copy()
-        )
+        if self.takes_tensor:
+            given = torch.from_numpy(to_pixels(given))[None]
+        elif not self.is_pure:  # `thumbnail` and the like work in place.
+            given = given.copy()
+        result = self.function(given)
         if isinstance(result, Image.Image):
             return to_pixels(result)
         values = to_numpy(result["pixel_values"] if isinstance(result, Mapping) else result)
