@@ -26,7 +26,7 @@ def one_logit(name, positive):
     setattr(body[1], "fc" if name == "resnet18" else "linear", torch.nn.Identity())
     images, labels = read(open_training_images(SHARED / "data/cifar10"), range(2000))
     features = torch.cat([body(part) for part in images.split(100)])
-    rule = LogisticRegression(C=0.1, max_iter=2000).fit(features, labels == positive)
+    rule = LogisticRegression(alpha=10, max_iter=2000).fit(features, labels == positive)
     head = torch.nn.Linear(features.shape[1], 1)
     head.load_state_dict(
         {"weight": torch.tensor(rule.coef_), "bias": torch.tensor(rule.intercept_)}

@@ -97,7 +97,7 @@ def test_max_cost_keeps_what_fits(files, cli, tmp_path, monkeypatch, most, views
     done = cli("fit", *given, *quick, "--max-cost", most)
     guard = scoreguard.load(tmp_path / "detector.safetensors", files.model)
     assert (len(guard.views), guard.detector.screen is not None) == (views, has_exit)
-    assert ("No detector costs as little as 1 times" in done.err) == (most == 1)
+    assert ("It costs 1.1 times, and with one view it would cost 2.1" in done.err) == (most == 1)
     assert len(guard.detector.check(tmp_path / "scores.parquet")) > 150
 
 

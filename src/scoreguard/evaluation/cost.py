@@ -25,9 +25,9 @@ from scoreguard.views.readings import Checker
 _SPARE = 0.95
 _LEAST_SHARE, _FLAGGED_ANYWAY = 0.07, 0.02
 """Of clean images: the fewest worth passing on, and those that get all views for their label."""
-_TOO_DEAR = (
-    "No detector costs as little as {most:g} times the model here. This is the cheapest, at "
-    "{least:.1f} times: it has no views, and misses much."
+_NO_VIEW = (
+    "No view fits in {most:g} times the model's time, so the detector has none, and misses most "
+    "faint attacks. It costs {none:.1f} times, and with one view it would cost {one:.1f}."
 )
 
 
@@ -68,8 +68,14 @@ def within_cost(
         rounds=4,
     )
     model, fixed = min(model, smaller), gates + max(whole - seeing, 0)
-    count, share = affordable(_SPARE * most * model - fixed, views, method.rule is SVM)
-    notices = [_TOO_DEAR.format(most=most, least=fixed / model)] * (fixed > most * model)
+    # The first view is worth too much to give it up for a margin.
+    budget = max(_SPARE * most * model - fixed, min([most * model - fixed, *views[:1]]))
+    count, share = affordable(budget, views, method.rule is SVM)
+    notices = [
+        _NO_VIEW.format(most=most, none=fixed / model, one=(fixed + first) / model)
+        for first in views[:1]
+        if not count
+    ]
     for notice in notices:
         notify(notice)
     table, plain = (each.with_views(range(count)) for each in (scored.table, scored.plain[0]))
