@@ -36,7 +36,11 @@ def protect():
         )
         rows = drawn(is_rare, np.arange(2500), 2000, 0.1)
         guard = scoreguard.fit(model, images[rows], is_rare[rows] * 1, fpr=0.01, protect=1, **QUIET)
-        fresh, rates = np.arange(2500, 6900), {}
+        guards = {
+            "as fitted": guard,
+            "calibrated": guard.calibrate(images[2500:4500], progress=False),
+        }
+        fresh, made = np.arange(2500, 6900), {}
         victims = images[fresh[is_rare[fresh]]]
         for title, (attack, count) in {
             "FGSM 8/255": (attacks.FGSM(epsilon=8 / 255), 400),
@@ -46,8 +50,11 @@ def protect():
             "Carlini-Wagner": (attacks.CarliniWagner(), 80),
         }.items():
             result = attack(model, victims[:count], np.ones(count, int), progress=False)
-            rates[title] = rate(guard.check(result.images[result.success]).flagged)
-        yield name, shown(name, rates | {"false alarms": rate(guard.check(images[fresh]).flagged)})
+            made[title] = result.images[result.success]
+        for how, each in guards.items():
+            given = made | {"false alarms": images[4500:]}
+            rates = {title: rate(each.check(x).flagged) for title, x in given.items()}
+            yield f"{name}, {how}", shown(f"{name}, {how}", rates)
 
 
 def low_rate():

@@ -10,8 +10,10 @@ from scipy import stats
 
 import scoreguard
 from scoreguard.detection.gates import Gate, doubt, joined
+from scoreguard.detection.methods import METHODS
 from scoreguard.detection.splits import split_table
 from scoreguard.detection.svm import Tuning
+from scoreguard.detection.validation import validated_gates
 from scoreguard.scores.pairing import combine
 from scoreguard.scores.table import ScoreTable
 
@@ -69,6 +71,12 @@ def test_either_gate_alone_can_flag(gated):
     clean, attacked = (logits[:, None] for logits in material.scores(500, seed=1))
     assert gated.judge(clean, {"texture": honest(500, 1) + 12}).flagged.mean() > 0.95
     assert gated.judge(attacked, {"texture": honest(500, 1)}).flagged.mean() > 0.8
+
+
+@pytest.mark.parametrize(("fpr", "scale"), [(0.05, 1), (0.01, 1), (0.001, 1.8), (0.0001, 1.8)])
+def test_a_sure_network_counts_for_less_at_a_low_rate(fpr, scale):
+    table, tuning = table_with(9), Tuning(C=1, gamma=0.05, fpr=fpr, keeps_gates=True)
+    assert validated_gates(table, METHODS["views"], tuning, NETWORKS)["texture"].scale == scale
 
 
 def test_a_gate_that_misleads_is_left_out():

@@ -49,7 +49,9 @@ def validated_gates(
 
     first = {SCORES: _logistic(own[held.is_clean], 0.5, 0.9, least_range=0.1)}
     gates = first | {
-        k: Gate(_LOG_ODDS_CENTRE, 1.0, network=v) for k, v in networks.items() if k != COPY
+        k: Gate(_LOG_ODDS_CENTRE, _log_odds_scale(tuning.fpr), network=v)
+        for k, v in networks.items()
+        if k != COPY
     }
     gates = gates if len(gates) > 1 and (tuning.keeps_gates or quality(gates) > quality({})) else {}
     if COPY not in networks:
@@ -59,6 +61,12 @@ def validated_gates(
     copy = replace(_logistic(doubts, 0.85, 0.96, least_range=1e-6), network=networks[COPY])
     summed = (gates or first) | {COPY: copy}
     return _with_veto(summed, held, scores, gates, tuning.keeps_gates)
+
+
+def _log_odds_scale(fpr: float) -> float:
+    """A network is very sure of one clean image in a thousand. At their word, those few would set
+    a low rate's threshold above all that the scores can say."""
+    return float(np.interp(np.log10(fpr), [-3, -2], [1.8, 1]))
 
 
 def _with_veto(
