@@ -78,6 +78,8 @@ def our_methods(trial):
     guard, observed = trial.guard, trial.observed(trial.guard)
     print(trial.name, "views:", guard.views, "gates:", list(guard.detector.gates))
     trial.ours("default", guard.detector, observed)
+    every = material.detector(trial.table, networks=guard.detector.networks, passes_on=1)
+    trial.ours("no early exit", every, observed)
     # Views are chosen greedily, so the first is the one that --views 1 picks.
     one = material.detector(trial.table.with_views([0]), networks=guard.detector.networks)
     trial.ours("one view", one, observed)

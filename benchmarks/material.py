@@ -79,8 +79,8 @@ def held_out(name):
     return tensors(name, NIPS_HELD_OUT if name in PHOTO_MODELS else HELD_OUT)
 
 
-def detector(table, method="views", networks=None):
-    return Detector.from_table(table, method, 0.05, Tuning(), networks)
+def detector(table, method="views", networks=None, passes_on=None):
+    return Detector.from_table(table, method, 0.05, Tuning(passes_on=passes_on), networks)
 
 
 def made_once(make):

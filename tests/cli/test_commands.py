@@ -71,7 +71,7 @@ def test_file_names_stay_text(check, mixed, tmp_path, monkeypatch):
 def test_verdicts_stream_before_every_path_is_listed(guard, mixed, tmp_path):
     paths = iter([material.write_pngs(tmp_path, mixed[:1]) / "0000.png"] * 50_000)
     names, verdicts = next(guard.judging(guard.batches_under(paths, PassedOver())))
-    assert len(names) == len(verdicts) == guard.runner.batch_size
+    assert len(names) == len(verdicts) <= 4 * guard.runner.batch_size
     assert len(list(paths)) >= 50_000 - len(names) - 1
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest import mock
 
 import httpx
 import material
@@ -19,12 +20,11 @@ from scoreguard.images.decode import encode
 
 class Model:
     def __init__(self):
-        self.network, self.sizes, self.open = material.network(), [], threading.Event()
+        self.network, self.open = material.network(), threading.Event()
         self.open.set()
 
     def __call__(self, images):
         self.open.wait(30)
-        self.sizes.append(len(images))
         if (images.flatten(1).amin(dim=1) == 1).any():
             raise ValueError("all white")
         return self.network(images)
@@ -34,13 +34,18 @@ def served(run, scenario, max_queue=64):
     model = Model()
     guard = scoreguard.load(run / "detector.safetensors", model)
     transport = httpx.ASGITransport(application(guard, None, max_queue, 2**20, 16, 10**6, "", None))
-    model.sizes.clear()
+    sizes, files = [], scoreguard.Guard.files
+
+    def counted(self, images, *others):
+        sizes.append(len(images))
+        return files(self, images, *others)
 
     async def main():
         async with httpx.AsyncClient(transport=transport, base_url="http://server") as client:
             return await scenario(client, model)
 
-    return asyncio.run(main()), [size // guard.detector.passes for size in model.sizes]
+    with mock.patch.object(scoreguard.Guard, "files", counted):
+        return asyncio.run(main()), sizes
 
 
 def posts(client, images):

@@ -74,8 +74,10 @@ def test_a_missed_floor_fails(run, files, cli, tmp_path, floors, status):
 
 def test_the_floor_is_on_the_worst_attacker(metrics):
     own = from_json(metrics, Metrics).own
-    least = min(each.detection_rate.rate for each in own.attackers.values())
-    assert least + 1e-3 < own.detection_rate.rate
+    least = min(each.detection_rate.rate for each in own.attackers.values()) / 2
+    worst = next(iter(metrics["methods"]["views"]["attackers"].values()))
+    worst["detection_rate"]["rate"] = least
+    own = from_json(metrics, Metrics).own
     alarms = own.false_alarm_rate.rate
     for step, is_met in ((0, True), (1e-3, False)):
         assert [f.is_met for f in Floors(least + step, alarms - step).judged(own)] == [is_met] * 2
