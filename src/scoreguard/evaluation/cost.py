@@ -22,7 +22,7 @@ from scoreguard.terminal import notify
 from scoreguard.views import Observer
 from scoreguard.views.readings import Checker
 
-_SPARE = 0.95
+_SPARE = 0.9
 _LEAST_SHARE, _FLAGGED_ANYWAY = 0.07, 0.02
 """Of clean images: the fewest worth passing on, and those that get all views for their label."""
 _NO_VIEW = (

@@ -51,7 +51,8 @@ class Assignment:
     as_in_paper: bool
     harmless_shares: Mapping[str, float]
     """The share of the fitting images that get each harmless change."""
-    is_low_rate: bool
+    can_thin: bool
+    """Whether the detector does as well with fewer of the fitting images attacked and changed."""
 
     @property
     def scarce(self) -> Sequence[int]:
@@ -134,8 +135,7 @@ class Assignment:
 
     @property
     def _needs_all(self) -> bool:
-        """Whether a few of the images decide the result."""
-        return bool(self.scarce) or self.is_low_rate or self.as_in_paper
+        return bool(self.scarce) or not self.can_thin
 
     @property
     def _thinning(self) -> float:

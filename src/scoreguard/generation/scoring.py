@@ -70,6 +70,10 @@ class Plan:
         return self.fpr <= training.LOW_RATE
 
     @property
+    def can_thin(self) -> bool:
+        return self.trains_texture and not self.is_low_rate
+
+    @property
     def harmless_shares(self) -> dict[str, float]:
         """Strong noise hides large one-step attacks from the scores, so it is fitted as clean only
         where the texture gate is there to catch those."""
@@ -119,7 +123,7 @@ def generate(
         settings.seed,
         plan.as_in_paper,
         plan.harmless_shares,
-        plan.is_low_rate,
+        plan.can_thin,
     )
     with (
         ray_workers(survey.classifier, survey.runner, settings.ray)
