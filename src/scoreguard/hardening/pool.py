@@ -83,7 +83,7 @@ def pooled(
                         rows.append(row)
                 records, labels = np.empty(len(pixels), record), logits.argmax(dim=1)
                 records["logits"] = logits.numpy()
-                records["levels"] = pixels.mul(255).round_().clamp_(0, 255).numpy()
+                records["levels"] = batch.levels()
                 file.write(records[rows].tobytes())
                 facts = digests, labels, leads(logits), mirrored.argmax(dim=1) == labels
                 parts.append([np.asarray(column)[rows] for column in facts])
