@@ -19,9 +19,10 @@ from scoreguard.images.labels import ClassNames, class_indices
 from scoreguard.images.signatures import miniatures, nearest_others
 from scoreguard.images.sources import open_images
 from scoreguard.models.classifier import Classifier
+from scoreguard.models.opinions import opinions
 from scoreguard.models.runner import Runner
 from scoreguard.scores.protection import Protect, protected_classes
-from scoreguard.terminal import notify, progress
+from scoreguard.terminal import notify
 
 _LIKENESS_IMAGES = 1000
 TRAINING_SET = (
@@ -144,26 +145,15 @@ def survey_images(
     decoded = Decoded(images, runner.frame)
     labels: list[Label] = []
     failures: dict[int, str] = {}
-    with progress("Reading images", len(images), show=settings.progress) as advance:
-        for batch in images.batches(runner.frame, runner.batch_size):
-            pixels = torch.from_numpy(batch.pixels).nan_to_num(0, 0, 0)
-            logits = runner.logits(pixels.to(runner.device)).cpu()
-            digests[batch.indices] = batch.digests()
-            thumbnails[batch.indices] = F.adaptive_avg_pool2d(pixels, 8).flatten(1).numpy()
-            scores[batch.indices] = logits.numpy()
-            decoded.keep(batch)
-            labels += batch.labels
-            for index, error, finite in zip(
-                batch.indices.tolist(),
-                batch.errors,
-                logits.isfinite().all(dim=1).tolist(),
-                strict=True,
-            ):
-                if error or not finite:
-                    failures[index] = (
-                        f"{images.name(index)}: {error or 'its scores are not finite'}"
-                    )
-            advance(len(pixels))
+    for batch, pixels, logits, failed in opinions(
+        images, runner, "Reading images", settings.progress
+    ):
+        digests[batch.indices] = batch.digests()
+        thumbnails[batch.indices] = F.adaptive_avg_pool2d(pixels, 8).flatten(1).numpy()
+        scores[batch.indices] = logits.numpy()
+        decoded.keep(batch)
+        labels += batch.labels
+        failures |= failed
     readable = np.setdiff1d(np.arange(len(images)), list(failures))
     if not len(readable):
         raise InputError(f"no image could be used; for one, {failures[0]}")

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scoreguard.images.image_set import ImageSet
+from scoreguard.models.opinions import opinions
 from scoreguard.models.runner import Runner
-from scoreguard.terminal import progress
 
 MOST_BYTES = 2**35
 
@@ -60,34 +60,27 @@ def pooled(
 ) -> Iterator[Pool]:
     """The images, less those whose digests are `taken`. The file lies in `folder`, nameless."""
     record, others, seen = record_of(runner), set(taken.tolist()), set[int]()
-    parts, failures, shared = [], [], 0
+    parts, failures, shared = [], list[str](), 0
     with tempfile.TemporaryFile(dir=folder) as file:
-        with progress("Reading training images", len(images), show=show) as advance:
-            for batch in images.batches(runner.frame, runner.batch_size):
-                pixels, digests = (
-                    torch.from_numpy(batch.pixels).nan_to_num(0, 0, 0),
-                    batch.digests(),
-                )
-                logits, mirrored = (
-                    runner.logits(each.to(runner.device)).cpu() for each in (pixels, pixels.flip(3))
-                )
-                rows = []
-                for row, digest in enumerate(digests.tolist()):
-                    if batch.errors[row] or not logits[row].isfinite().all():
-                        reason = batch.errors[row] or "its scores are not finite"
-                        failures.append(f"{images.name(int(batch.indices[row]))}: {reason}")
-                    elif digest in others:
-                        shared += 1
-                    elif digest not in seen:
-                        seen.add(digest)
-                        rows.append(row)
-                records, labels = np.empty(len(pixels), record), logits.argmax(dim=1)
-                records["logits"] = logits.numpy()
-                records["levels"] = batch.levels()
-                file.write(records[rows].tobytes())
-                facts = digests, labels, leads(logits), mirrored.argmax(dim=1) == labels
-                parts.append([np.asarray(column)[rows] for column in facts])
-                advance(len(pixels))
+        for batch, pixels, logits, failed in opinions(
+            images, runner, "Reading training images", show
+        ):
+            digests, rows = batch.digests(), []
+            failures += failed.values()
+            for row, digest in enumerate(digests.tolist()):
+                if batch.indices[row] in failed:
+                    continue
+                if digest in others:
+                    shared += 1
+                elif digest not in seen:
+                    seen.add(digest)
+                    rows.append(row)
+            records, labels = np.empty(len(pixels), record), logits.argmax(dim=1)
+            records["logits"], records["levels"] = logits.numpy(), batch.levels
+            file.write(records[rows].tobytes())
+            mirrored = runner.logits(pixels.flip(3).to(runner.device)).argmax(dim=1).cpu()
+            facts = digests, labels, leads(logits), mirrored == labels
+            parts.append([np.asarray(column)[rows] for column in facts])
         notices = [
             f"Left out {len(failures)} unusable training images, such as {first}."
             for first in failures[:1]

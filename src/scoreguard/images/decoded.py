@@ -19,7 +19,7 @@ class Decoded:
 
     def keep(self, batch: Batch) -> None:
         if len(self._levels) * batch.pixels[0].size < MOST_BYTES:
-            levels = batch.levels()
+            levels = batch.levels
             whole = (levels / _WHITE == batch.pixels).all(axis=(1, 2, 3))
             self._levels.update(zip(batch.indices[whole].tolist(), levels[whole], strict=True))
 

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
@@ -29,12 +29,13 @@ class Batch:
     labels: list[Label]
     errors: list[str | None]
 
+    @cached_property
     def levels(self) -> NDArray[np.uint8]:
         return np.rint(np.nan_to_num(self.pixels, posinf=0, neginf=0) * 255).astype(np.uint8)
 
     def digests(self) -> NDArray[np.uint64]:
         """Equal for images with equal 8-bit pixels, however they were stored."""
-        hashes = (hashlib.blake2b(each.tobytes(), digest_size=8).digest() for each in self.levels())
+        hashes = (hashlib.blake2b(each.tobytes(), digest_size=8).digest() for each in self.levels)
         return np.frombuffer(b"".join(hashes), "<u8")
 
 
