@@ -197,3 +197,8 @@ def test_the_copy_makes_the_attacker_who_knows_it_pay(hardened):
     small, large = ({k: v["rate"] for k, v in b["attackers"].items()} for b in result["budgets"])
     assert small["full_knowledge"] < 0.6 * small["undefended"]
     assert large["transfer"] <= large["own_detector"] <= large["full_knowledge"] == 1
+
+
+def test_the_attackers_copy_needs_images(hardened):
+    with pytest.raises(InputError, match="at least 16 training images, and there are 1"):
+        scoreguard.audit(hardened, IMAGES[:150], harden=IMAGES[[0] * 20], limit=1)

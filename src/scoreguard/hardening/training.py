@@ -22,7 +22,7 @@ from scoreguard.hardening.batches import Batches
 from scoreguard.hardening.copy import Copy
 from scoreguard.hardening.pool import Pool
 from scoreguard.hardening.recipe import Hardening, batch_size
-from scoreguard.hardening.watch import Watch, require_suitable
+from scoreguard.hardening.watch import Watch, require_images, require_suitable
 from scoreguard.models.context import kept_memory
 from scoreguard.models.runner import Forward, gradient_of
 from scoreguard.models.trainer import Trainer, Weights
@@ -30,6 +30,7 @@ from scoreguard.terminal import progress
 
 _LOOKS, _FEWEST_STEPS_BETWEEN_LOOKS = 16, 40
 _SECONDS_BETWEEN_CHECKPOINTS = 30
+_FEWEST_UNWATCHED = 16
 _ANGLE, _RATE, _NOISE = 0.007, 3e-3, 0.5
 _WITHOUT_BATCH_NORM = 0.25
 """Nothing there takes up the shift in the activations that a long step makes."""
@@ -50,6 +51,8 @@ def train(
     runner = probe.runner
     if recipe.is_watched:
         require_suitable(pool, probe)
+    else:
+        require_images(pool, _FEWEST_UNWATCHED)
     batches, steps = Batches(pool, batch_size(runner), seed), recipe.steps_for(len(pool), runner)
     watch = Watch(
         Sample(runner, probe.images, probe.logits.argmax(dim=1), probe.logits),

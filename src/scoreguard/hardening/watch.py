@@ -15,21 +15,23 @@ from scoreguard.errors import HardeningError
 from scoreguard.hardening.pool import Pool, leads
 from scoreguard.models.runner import Forward, gradient_of
 
-FEWEST_IMAGES = 100
+_FEWEST_IMAGES = 100
 _FEWEST_PER_CLASS, _MOST_UNCOVERED, _LEAST_LEAD = 10, 0.25, 0.45
 _LEAST_SKILL, _WIDEST_GAP = 0.4, 0.3
 _STRONG_STEPS, _COLLAPSE = 6, 0.45
 _OTHER_KIND = "the training images are not of the kind that the model gets"
 
 
+def require_images(pool: Pool, fewest: int) -> None:
+    if len(pool) < fewest:
+        left_out = "".join(f" {notice}" for notice in pool.notices)
+        _stop(f"it needs at least {fewest} training images, and there are {len(pool)}.{left_out}")
+
+
 def require_suitable(pool: Pool, probe: Sample) -> None:
     """Compare the model's opinion of the training images with that of the clean ones in `probe`."""
+    require_images(pool, _FEWEST_IMAGES)
     counts, count = np.bincount(pool.predicted, minlength=probe.runner.classes), len(pool)
-    if count < FEWEST_IMAGES:
-        left_out = "".join(f" {notice}" for notice in pool.notices)
-        _stop(
-            f"it needs at least {FEWEST_IMAGES} training images, and there are {count}.{left_out}"
-        )
     theirs, usual = float(np.median(pool.leads)), float(leads(probe.logits).median())
     if theirs < _LEAST_LEAD * usual:
         _stop(
