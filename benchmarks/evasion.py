@@ -20,6 +20,8 @@ from scoreguard.deploy import GuardModule
 from scoreguard.detection.calibration import p_values
 from scoreguard.evaluation.metrics import Audit
 from scoreguard.evaluation.rates import mean_rate, rate
+from scoreguard.models.context import kept_memory
+from scoreguard.models.fast import accelerated
 from scoreguard.records import from_json
 from scoreguard.report.text import audit_summary
 from scoreguard.report.wording import counted, percent
@@ -100,9 +102,9 @@ def audit(trial):
     return result
 
 
-def as_one_model(guard, label):
+def as_one_model(module, guard, label):
     """Logits in which `label` wins wherever the model names it or the guard flags the image."""
-    module, threshold = GuardModule(guard), guard.detector.threshold
+    threshold = guard.detector.threshold
 
     def model(images):
         logits, score, _, _ = module(images)
@@ -114,16 +116,19 @@ def as_one_model(guard, label):
     return model
 
 
+@kept_memory()
 def apgd(trial):
     """The AutoAttack package's APGD, untargeted and then aimed at two classes, 100 steps each."""
     guard, (images, labels), rows = trial.guards["hardened"], trial.victims, {}
     won, device = torch.zeros(len(labels), dtype=torch.bool), guard.runner.device
+    runners = guard.runner, guard.observer.networks["copy"].model.runner
+    module = GuardModule(guard, *(accelerated(r.graph, images[:2].to(device)) for r in runners))
     kinds = [APGDAttack, APGDAttack_targeted] if guard.runner.classes > 3 else [APGDAttack]
     for level in (1, 2, 4) if trial.name == "resnet20" else (2,):
         for label, kind in ((label, kind) for label in labels.unique().tolist() for kind in kinds):
             if not len(left := ((labels == label) & ~won).nonzero()[:, 0]):
                 continue
-            attack = kind(as_one_model(guard, label), eps=level / 255, device=device)
+            attack = kind(as_one_model(module, guard, label), eps=level / 255, device=device)
             attack.n_target_classes, x = 2, images[left].to(device)
             found = attack.perturb(x, labels[left].to(device)).detach()
             verdicts = guard.check(round_within_box(found, x, level / 255))

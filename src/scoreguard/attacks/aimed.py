@@ -27,7 +27,7 @@ class _Balanced(Search):
 class Persuasion(Descent):
     """Bring the hardened copy as near to the target as it will go."""
 
-    name, pace = "persuasion", 0.5
+    name, pace, batch_places = "persuasion", 0.5, 1
 
     def direction(self, images: Tensor, search: Search, share: float) -> tuple[Tensor, Tensor]:
         copy, targets = self.opponent.observer.networks[COPY], ~search.goals

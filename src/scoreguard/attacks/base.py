@@ -90,6 +90,11 @@ class Attack(ABC):
     def budget(self) -> float:
         return math.inf
 
+    @property
+    def batch_places(self) -> int:
+        """How many places in the model's batch each image takes."""
+        return 1
+
     @abstractmethod
     def start(self, target: Target, search: Search) -> Search:
         """Begin on a batch. An attack whose images all take as long runs to the end here."""

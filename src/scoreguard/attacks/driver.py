@@ -28,6 +28,8 @@ class Driven(Protocol):
     def seed(self) -> int: ...
     @property
     def budget(self) -> float: ...
+    @property
+    def batch_places(self) -> int: ...
     def require(self, sample: Sample) -> None: ...
     def start(self, target: Target, search: Search) -> Search: ...
     def step(self, target: Target, search: Any) -> None: ...
@@ -118,10 +120,11 @@ def _search_all(
     active: Search | None = None
     rows = torch.zeros(0, dtype=torch.int64)
     while waiting or len(rows):
+        size = max(1, runner.batch_size // attack.batch_places)
         try:
             # Starting has a cost of its own, so newcomers are gathered until there are several.
-            if waiting and len(rows) <= runner.batch_size * 3 // 4:
-                room = min(runner.batch_size - len(rows), len(waiting))
+            if waiting and len(rows) <= size * 3 // 4:
+                room = min(size - len(rows), len(waiting))
                 new = torch.tensor([waiting.popleft() for _ in range(room)])
                 rows = torch.cat([rows, new])
                 started = attack.start(target, sample.search(new, attack.seed))
@@ -129,10 +132,10 @@ def _search_all(
             else:
                 _advance(attack, target, active, stride)
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or runner.batch_size == 1:
+            if not is_out_of_memory(error) or size == 1:
                 raise
             # Images carry their own seeds, so starting them again changes no result.
-            runner.batch_size = max(1, min(runner.batch_size, len(rows)) // 2)
+            runner.batch_size = max(1, min(size, len(rows)) * attack.batch_places // 2)
             waiting.extendleft(reversed(rows.tolist()))
             active, rows = None, rows[:0]
             continue

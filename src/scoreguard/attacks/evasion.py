@@ -17,10 +17,17 @@ from scoreguard.attacks.target import Search, Target
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Evasion(FixedBudgetAttack):
+class _Knowing(Attack):
     opponent: Opponent = field(repr=False)
     steps: int
 
+    @property
+    def batch_places(self) -> int:
+        return self.opponent.detector.passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Evasion(_Knowing, FixedBudgetAttack):
     order = math.inf
 
 
@@ -123,12 +130,8 @@ class RandomSearch(_Evasion):
         return search.finished(best, self.steps)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shrink(Attack):
+class Shrink(_Knowing):
     """Bring evading images as close to their originals in L2 as they stay evading, as DDN does."""
-
-    opponent: Opponent = field(repr=False)
-    steps: int
 
     name = "shrink"
 

@@ -1,5 +1,6 @@
 """Running the audit's attackers over a range of budgets."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -30,8 +31,10 @@ from scoreguard.evaluation.ledger import (
 from scoreguard.evaluation.metrics import FORMAT_VERSION, Audit, Budget
 from scoreguard.evaluation.rates import mean_rate
 from scoreguard.generation.scoring import Scored
+from scoreguard.generation.shards import shard_size
 from scoreguard.generation.survey import Survey
 from scoreguard.models.classifier import Classifier
+from scoreguard.models.context import kept_memory
 from scoreguard.scores.table import TEST
 from scoreguard.terminal import progress
 from scoreguard.views import Observed
@@ -64,12 +67,10 @@ class Campaign:
     ) -> Audit:
         """Audit these correctly classified images. Both sides weigh the same."""
         detector, count = self.checker.detector, len(victims)
-        with progress("Auditing", count * len(self.epsilons), show=show) as advance:
-            ledgers = survey.runner.in_batches(
-                lambda rows: self._attack(survey.sample(victims[rows]), advance),
-                count,
-                detector.passes,
-            )
+        parts = np.array_split(victims, math.ceil(count / shard_size(survey.runner)))
+        turns = len(self.epsilons) * (1 + len(self.opponents))
+        with progress("Auditing", count * turns, show=show) as advance, kept_memory():
+            ledgers = [self._attack(survey.sample(part), advance) for part in parts]
         needed = {
             name: torch.cat([budgets[name] for budgets, _, _ in ledgers]).numpy()
             for name in (UNAWARE, *[TRANSFER] * bool(self.surrogates), *self.opponents, UNDEFENDED)
@@ -107,9 +108,10 @@ class Campaign:
             for attack in (FGSM(epsilon=epsilon), pgd):
                 ledger.attempt(UNAWARE, attack, reached[UNAWARE], ledger.is_open(UNAWARE))
             self._transfer(ledger, epsilon)
+            advance(len(sample.images))
             for attacker in self.opponents:
                 self._evade(ledger, attacker, epsilon, reached[attacker])
-            advance(len(sample.images))
+                advance(len(sample.images))
         if self.thorough:
             shrink = Shrink(opponent=self.opponents[FULL], steps=2 * self.steps)
             ledger.attempt(FULL, shrink, ledger.closest.clone(), ledger.distance.isfinite())
