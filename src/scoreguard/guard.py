@@ -159,7 +159,8 @@ class Guard(Checker):
             old, seen={**old.seen, CALIBRATION: survey.digests.tobytes().hex()}
         )
         detector = replace(self.detector, provenance=provenance, likeness=survey.likeness())
-        detector = detector.calibrated_on(*self.observed(survey.images, survey.rows), fpr)
+        seen = self.observed(survey.images, survey.rows, in_full=False)
+        detector = detector.calibrated_on(*seen, fpr)
         return replace(self, detector=detector, metrics=None).knowing_flaws(
             survey.images, survey.rows
         )

@@ -105,3 +105,10 @@ def test_max_cost_keeps_what_fits(files, cli, tmp_path, monkeypatch, most, views
 def test_an_impossible_cost_is_refused_at_once(most):
     with pytest.raises(InputError, match="max_cost"):
         scoreguard.fit(None, None, max_cost=most)
+
+
+def test_calibrating_through_the_exit_sets_the_same_threshold(screened):
+    images = material.digits()[0][600:]
+    renewed = screened.calibrate(images).detector
+    expected = renewed.suspicion(*screened.observer.pixels(screened.runner, images))
+    np.testing.assert_allclose(renewed.calibration, np.sort(expected), atol=1e-3)

@@ -98,7 +98,9 @@ def audit(
         held = {OWN_DETECTOR: attacker_guard, FULL: guard}
         opponents = {
             name: Opponent.of(
-                each, each.observed(survey.images, survey.rows[theirs]), is_own=name != FULL
+                each,
+                each.observed(survey.images, survey.rows[theirs], in_full=True),
+                is_own=name != FULL,
             )
             for name, each in held.items()
             if each

@@ -100,12 +100,13 @@ class Checker:
         worst = max(judged, key=lambda pair: pair[1].score, default=None)
         return [first, (worst[0], worst[1].label)] if worst else [first]
 
-    def observed(self, images: ImageSet, rows: Indices) -> Observed:
-        """Of each picture's first reading."""
+    def observed(self, images: ImageSet, rows: Indices, *, in_full: bool) -> Observed:
+        """Of each picture's first reading: under every view, or as `seen`."""
+        look = partial(self.observer.pixels, self.runner) if in_full else self.seen
         found, start = self.observer.blank(len(rows), self.runner.classes), 0
         for batch in images.batches(self.runner.frame, self.runner.batch_size, rows):
             places = slice(start, start := start + len(batch.pixels))
-            fill(found, places, self.observer.pixels(self.runner, batch.pixels))
+            fill(found, places, look(batch.pixels))
         return found
 
     def knowing_flaws(self, images: ImageSet, rows: Indices) -> Self:
