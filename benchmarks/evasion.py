@@ -26,8 +26,8 @@ from scoreguard.records import from_json
 from scoreguard.report.text import audit_summary
 from scoreguard.report.wording import counted, percent
 
-AUDITED = {"animals": 36}
-"""Too few for the attacker who fits a detector, who is left out there."""
+AUDITED = {"resnet20": 200, "resnet18": 70, "animals": 36}
+"""The last are too few for the attacker who fits a detector, who is left out there."""
 SPLITS = 1000
 
 
@@ -36,7 +36,7 @@ class Trial:
         self.name, self.model = name, scoreguard.Classifier(material.model_name(name))
         self.guards = material.both_guards(material.hardened_fit(name), name)
         self.images, self.labels = material.held_out(name)
-        self.victims = material.correct(name, AUDITED.get(name, 200))
+        self.victims = material.correct(name, AUDITED[name])
 
     def verdicts(self, images):
         guard = self.guards["hardened"]
@@ -93,7 +93,7 @@ def attackers_guard(trial):
 
 
 def audit(trial):
-    theirs = None if trial.name in AUDITED else attackers_guard(trial)
+    theirs = None if trial.name == "animals" else attackers_guard(trial)
     surrogate = next(reversed(attackers.surrogates(trial.name).values()))
     options = {"attacker_guard": theirs, "surrogates": surrogate, "limit": 200}
     result = scoreguard.audit(trial.guards["hardened"], *trial.victims, **options)
@@ -124,7 +124,7 @@ def apgd(trial):
     runners = guard.runner, guard.observer.networks["copy"].model.runner
     module = GuardModule(guard, *(accelerated(r.graph, images[:2].to(device)) for r in runners))
     kinds = [APGDAttack, APGDAttack_targeted] if guard.runner.classes > 3 else [APGDAttack]
-    for level in (1, 2, 4) if trial.name == "resnet20" else (2,):
+    for level in (1, 2, 4) if trial.name == "resnet20" else (2, 4):
         for label, kind in ((label, kind) for label in labels.unique().tolist() for kind in kinds):
             if not len(left := ((labels == label) & ~won).nonzero()[:, 0]):
                 continue
