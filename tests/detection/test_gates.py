@@ -154,6 +154,13 @@ def test_the_copy_flags_whatever_the_other_gates_say_and_gives_the_label_back(ha
     np.testing.assert_array_equal(verdicts.recovered_label[~flagged], verdicts.label[~flagged])
 
 
+def test_the_texture_still_catches_what_the_copy_believes(gated, hardened):
+    logits, texture = material.scores(2000, seed=1)[0][:, None], honest(2000, 1) + 9
+    columns = {"texture": texture, "copy": opinions(logits[:, 0].argmax(axis=1), 1)}
+    without, beside = (each.judge(logits, columns).flagged.mean() for each in (gated, hardened))
+    assert beside > without - 0.03 > 0.9
+
+
 def test_a_copy_that_would_cost_detection_is_left_out(gated):
     table, _ = with_copy()
     copy = table.gates["copy"]

@@ -17,6 +17,9 @@ _TRANSFER_WEIGHT = 1 / 3
 _LOG_ODDS_CENTRE = -2.0
 """A network's own log-odds are taken at their word. Ranked among clean images instead, a shift from
 very clean to fairly clean, as by another camera, would count as much as an attack."""
+_SCALE_BESIDE_COPY = 2 / 3
+"""A copy about doubles the threshold, and often believes a transferred attack. So the texture,
+which alone catches those, has to count for more."""
 _VETO_ALARMS = ((0.04, 0.02), (0.025, 0.035))
 """Of 5% false alarms, those of the copy alone and those of the sum, which overlap. An attacker who
 quiets every other gate still has to stay under the first."""
@@ -59,14 +62,19 @@ def validated_gates(
     # The copy was trained on none of the fitting images, so all of them can set its gate.
     doubts = scores_of(table.gates, table.logits)[COPY][table.is_clean]
     copy = replace(_logistic(doubts, 0.85, 0.96, least_range=1e-6), network=networks[COPY])
-    summed = (gates or first) | {COPY: copy}
+    louder = {
+        name: replace(gate, scale=_log_odds_scale(tuning.fpr, _SCALE_BESIDE_COPY))
+        for name, gate in gates.items()
+        if name != SCORES
+    }
+    summed = first | louder | {COPY: copy}
     return _with_veto(summed, held, scores, gates, tuning.keeps_gates)
 
 
-def _log_odds_scale(fpr: float) -> float:
+def _log_odds_scale(fpr: float, usual: float = 1) -> float:
     """A network is very sure of one clean image in a thousand. At their word, those few would set
     a low rate's threshold above all that the scores can say."""
-    return float(np.interp(np.log10(fpr), [-3, -2], [1.8, 1]))
+    return float(np.interp(np.log10(fpr), [-3, -2], [1.8, usual]))
 
 
 def _with_veto(
