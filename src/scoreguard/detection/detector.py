@@ -152,9 +152,13 @@ class Detector(Scorer):
         table = table[table.success & table.is_finite & (table.label >= 0)]
         table = table[:: len(table) // _MOST_ROWS + 1]
         scores = self.suspicion(table.logits, table.gates)
-        table = table[self.verdict(scores)[1] & np.isfinite(scores)]
-        voters = self._voters(table.logits, table.gates)
-        return replace(self, recovery=fit_recovery(voters, table.label, self.passes, seed))
+        is_judged = np.isfinite(scores)
+        flagged, right = (
+            table[rows & is_judged]
+            for rows in (self.verdict(scores)[1], table.is_clean & (table.predicted == table.label))
+        )
+        voters, clean = (self._voters(each.logits, each.gates) for each in (flagged, right))
+        return replace(self, recovery=fit_recovery(voters, flagged.label, clean, self.passes, seed))
 
     def check(self, scores: Any, fpr: float | None = None) -> Verdicts:
         """Judge the model's scores, or a file of them. `fpr` overrides the detector's own.
