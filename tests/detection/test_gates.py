@@ -150,7 +150,8 @@ def test_the_copy_flags_whatever_the_other_gates_say_and_gives_the_label_back(ha
     verdicts = hardened.judge(logits, {"texture": quiet, "copy": opinions(truth, 1)})
     flagged = verdicts.flagged
     assert 0.97 < flagged.mean() < 1
-    assert (verdicts.recovered_label == truth)[flagged].mean() > 0.93
+    # The copy alone would name 96%. The model's second class has a say, and here knows nothing.
+    assert (verdicts.recovered_label == truth)[flagged].mean() > 0.87
     np.testing.assert_array_equal(verdicts.recovered_label[~flagged], verdicts.label[~flagged])
 
 

@@ -68,7 +68,7 @@ class Campaign:
         """Audit these correctly classified images. Both sides weigh the same."""
         detector, count = self.checker.detector, len(victims)
         parts = np.array_split(victims, math.ceil(count / shard_size(survey.runner)))
-        turns = len(self.epsilons) * (1 + len(self.opponents))
+        turns = len(self.epsilons) * (1 + len(self.opponents)) + self.thorough
         with progress("Auditing", count * turns, show=show) as advance, kept_memory():
             ledgers = [self._attack(survey.sample(part), advance) for part in parts]
         needed = {
@@ -115,6 +115,7 @@ class Campaign:
         if self.thorough:
             shrink = Shrink(opponent=self.opponents[FULL], steps=2 * self.steps)
             ledger.attempt(FULL, shrink, ledger.closest.clone(), ledger.distance.isfinite())
+            advance(len(sample.images))
         return ledger.budgets, ledger.distance, ledger.credit
 
     def _transfer(self, ledger: Ledger, epsilon: float) -> None:
