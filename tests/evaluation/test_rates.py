@@ -23,3 +23,15 @@ def test_f1_and_the_interval_equal_the_libraries():
 def test_rows_that_share_an_image_do_not_narrow_the_interval():
     hits, sources = np.arange(100) < 80, np.arange(100)
     assert rates.mean_rate([hits] * 3, [sources] * 3).low == pytest.approx(rates.rate(hits).low)
+
+
+@pytest.mark.parametrize("shares", [(0.8, 0.6), (0.8, 0.99)])
+def test_a_small_group_widens_the_interval(shares):
+    rng, sources = np.random.default_rng(0), [np.arange(6), np.arange(6, 106)]
+
+    def covers():
+        hits = [rng.random(len(rows)) < share for rows, share in zip(sources, shares, strict=True)]
+        found = rates.mean_rate(hits, sources)
+        return found.low <= np.mean(shares) <= found.high
+
+    assert np.mean([covers() for _ in range(500)]) > 0.85

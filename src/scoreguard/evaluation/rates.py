@@ -55,7 +55,9 @@ def mean_rate(
     variance = float((np.bincount(images, residuals) ** 2).sum())
     # The number of independent trials that would give this variance goes into Wilson's formula.
     count = mean * (1 - mean) / variance if variance > 1e-12 else float(images.max() + 1)
-    return _wilson(mean, count, len(residuals))
+    # A small group whose images all agree shows no variance, and is still uncertain.
+    most = total**2 / sum(weight**2 / len(found) for found, _, weight in counted)
+    return _wilson(mean, min(count, most), len(residuals))
 
 
 def auroc(clean: NDArray[np.float64], attacked: NDArray[np.float64]) -> float | None:
