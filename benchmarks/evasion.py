@@ -44,11 +44,20 @@ class Trial:
         return {who: each.detector.judge(*seen) for who, each in self.guards.items()}
 
 
+def successes(name):
+    """Each attacker's attacks with enough successes, or else all of theirs as one."""
+    made = {}
+    for (attacker, _), (levels, sources, _) in attackers.attacked(name).items():
+        made.setdefault(attacker, []).append((levels, sources))
+    for attacker, parts in made.items():
+        enough = [part for part in parts if len(part[0]) >= FEWEST_SUCCESSES]
+        yield attacker, enough or [tuple(map(torch.cat, zip(*parts, strict=True)))]
+
+
 def detection(trial):
-    groups, rows = {}, {}
-    for key, (levels, sources, _) in attackers.attacked(trial.name).items():
-        if len(levels) >= FEWEST_SUCCESSES:
-            groups.setdefault(key[0], []).append((trial.verdicts(levels / 255), sources.numpy()))
+    rows, groups = {}, {}
+    for attacker, parts in successes(trial.name):
+        groups[attacker] = [(trial.verdicts(x / 255), sources.numpy()) for x, sources in parts]
     clean = trial.verdicts(trial.images)
     jpeg = trial.verdicts(honest.saved_as(trial.images[:1000], "JPEG", 50))
     for who, guard in trial.guards.items():
