@@ -34,7 +34,3 @@ def mobilenet():
 
 def resnet18():
     return _two_classes("resnet18.a1_in1k")
-
-
-def vit():
-    return _two_classes("vit_tiny_patch16_224.augreg_in21k_ft_in1k")
